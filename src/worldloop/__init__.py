@@ -1,0 +1,32 @@
+"""Train multi-turn agents that model the world they act in."""
+
+from typing import TYPE_CHECKING
+
+from worldloop.envs import Env
+from worldloop.episode import Ending, Episode, Observation, State, Step, Turn
+from worldloop.errors import RunError, UsageError
+from worldloop.lazy import lazy_exports
+from worldloop.reasoning import GridState
+
+if TYPE_CHECKING:
+    from worldloop.evaluation import evaluate
+    from worldloop.recipes import load_recipe
+    from worldloop.training import train
+
+__all__ = [
+    "Ending",
+    "Env",
+    "Episode",
+    "GridState",
+    "Observation",
+    "RunError",
+    "State",
+    "Step",
+    "Turn",
+    "UsageError",
+    "evaluate",
+    "load_recipe",
+    "train",
+]
+
+__getattr__ = lazy_exports(__name__, evaluate="evaluation", load_recipe="recipes", train="training")

@@ -1,0 +1,126 @@
+"""Advantage estimators.
+
+Unless a docstring says otherwise, tensors are [episodes, tokens], and each run of true values in `mask` is one reply.
+`values[e, i]` is the value of the prefix before token i. `bootstrap` [episodes] is the value of the state after each
+episode: 0 unless the environment truncated it. Results are 0 outside the mask, and are not whitened.
+"""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+TurnValue = Literal["last", "first"]
+
+
+def turn_starts(mask: Tensor) -> Tensor:
+    """True on the first token of each reply."""
+    return mask.bool() & ~pad(mask.bool(), (1, -1))
+
+
+def turn_ends(mask: Tensor) -> Tensor:
+    """True on the last token of each reply, e_t."""
+    return mask.bool() & ~pad(mask.bool(), (-1, 1))
+
+
+def turn_value_mask(mask: Tensor, turn_value: TurnValue) -> Tensor:
+    """True on the token of each reply whose value is the turn's value, U_t."""
+    return turn_starts(mask) if turn_value == "first" else turn_ends(mask)
+
+
+def _turn_index(mask: Tensor) -> Tensor:
+    """[reply tokens]: each one's reply, counted over the whole batch."""
+    return turn_starts(mask)[mask].cumsum(0) - 1
+
+
+def _scatter(compact: Tensor, mask: Tensor) -> Tensor:
+    return compact.new_zeros(mask.shape).masked_scatter(mask, compact)
+
+
+def sum_onto_turn_ends(rewards: Tensor, mask: Tensor) -> Tensor:
+    """Moves all of each reply's rewards onto its last token."""
+    mask, ends = mask.bool(), turn_ends(mask)
+    return _scatter(rewards.new_zeros(int(ends.sum())).index_add(0, _turn_index(mask), rewards[mask]), ends)
+
+
+def masked_gae(
+    rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: float, bootstrap: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """GAE from each reply token to the next, so that observations cost no discount. Gives (advantages, returns)."""
+    mask = mask.bool()
+    advantages = torch.zeros_like(values)
+    next_advantage = values.new_zeros(len(values))
+    next_value = next_advantage if bootstrap is None else bootstrap
+    for i in reversed(mask.any(0).nonzero().flatten().tolist()):
+        delta = rewards[:, i] + gamma * next_value - values[:, i]
+        next_advantage = torch.where(mask[:, i], delta + gamma * lam * next_advantage, next_advantage)
+        next_value = torch.where(mask[:, i], values[:, i], next_value)
+        advantages[:, i] = next_advantage
+    return advantages.where(mask, 0), (advantages + values).where(mask, 0)
+
+
+def turn_gae(
+    rewards: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    *,
+    gamma_turn: float,
+    lam_turn: float,
+    turn_value: TurnValue = "last",
+    bootstrap: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """GAE from turn to turn, on the rewards at the replies' last tokens. Gives (advantages, returns).
+
+    Every token of a reply has the turn's advantage. The turn's one return is at `turn_value_mask`.
+    """
+    mask, valued = mask.bool(), turn_value_mask(mask, turn_value)
+    turn_rewards = _scatter(rewards[turn_ends(mask)], valued)
+    advantages, returns = masked_gae(turn_rewards, values, valued, gamma=gamma_turn, lam=lam_turn, bootstrap=bootstrap)
+    return _scatter(advantages[valued][_turn_index(mask)], mask), returns
+
+
+def bi_level_gae(
+    rewards: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    *,
+    gamma_token: float,
+    gamma_turn: float,
+    lam_token: float,
+    lam_turn: float,
+    turn_value: TurnValue = "last",
+    bootstrap: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Turn GAE, then token GAE backwards inside each reply alone. Gives (advantages, returns)."""
+    mask, ends = mask.bool(), turn_ends(mask)
+    _, turn_returns = turn_gae(
+        rewards, values, mask, gamma_turn=gamma_turn, lam_turn=lam_turn, turn_value=turn_value, bootstrap=bootstrap
+    )
+    # The turn's return is A^turn + U_t, so this is A^turn itself when U_t is the last token's value.
+    seeds = _scatter(turn_returns[turn_value_mask(mask, turn_value)], ends) - values
+    deltas = rewards + gamma_token * pad(values, (-1, 1)) - values
+    advantages = torch.zeros_like(values)
+    advantage = values.new_zeros(len(values))
+    for i in reversed(range(mask.shape[1])):
+        advantage = torch.where(ends[:, i], seeds[:, i], deltas[:, i] + gamma_token * lam_token * advantage)
+        advantages[:, i] = advantage
+    return advantages.where(mask, 0), (advantages + values).where(mask, 0)
+
+
+def group_advantages(rewards: Tensor, groups: Tensor) -> Tensor:
+    """GRPO's (R - mean) / (sample std + 1e-6) within each group, all [episodes]. 0 in a group with no spread."""
+    advantages = torch.zeros_like(rewards)
+    for group in groups.unique():
+        members = rewards[groups == group]
+        if members.max() > members.min():
+            advantages[groups == group] = (members - members.mean()) / (members.std() + 1e-6)
+    return advantages
+
+
+def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
+    """Zero mean and unit variance over the reply tokens of the whole batch."""
+    kept = advantages[mask.bool()]
+    if len(kept) < 2:
+        return torch.zeros_like(advantages)
+    return ((advantages - kept.mean()) * torch.rsqrt(kept.var() + 1e-8)).where(mask.bool(), 0)

@@ -1,0 +1,89 @@
+"""FrozenLake: reach the goal without stepping into a hole."""
+
+import random
+from collections.abc import Mapping
+from typing import ClassVar
+
+from worldloop.envs.grid import GridGame, View, neighbour, require, shortest_path
+from worldloop.episode import Observation, Step
+from worldloop.reasoning.grid_state import GridState
+from worldloop.reasoning.prompt_files import prompt
+from worldloop.reasoning.relations import Cell
+
+
+class FrozenLake(GridGame):
+    """Cross a frozen lake to the goal, around the holes."""
+
+    ground = "ice"
+    legend: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "_": ("ice",),
+        "O": ("hole",),
+        "G": ("goal",),
+        "P": ("player",),
+        "X": ("player", "hole"),
+        "√": ("player", "goal"),
+    }
+
+    def __init__(self, size: int = 4, ice: float = 0.8, slip: float = 0.0, view: View = "image", tile: int = 64):
+        require("size", size, 2, 16)
+        require("ice", ice, 0.3, 1.0)
+        require("slip", slip, 0.0, 1.0)
+        super().__init__(size, view, tile)
+        self.ice, self.slip = ice, slip
+        self.instructions = prompt(
+            "envs",
+            "frozenlake",
+            view=prompt("envs", f"frozenlake_{view}"),
+            slip=" " + prompt("envs", "frozenlake_slip") if slip else "",
+        )
+
+    def reset(self, seed: int) -> Observation:
+        self.random = random.Random(seed)
+        cells = [(row, column) for row in range(self.size) for column in range(self.size)]
+        while True:
+            self.player, self.goal = self.random.sample(cells, 2)
+            free = [cell for cell in cells if cell not in (self.player, self.goal)]
+            self.holes = {cell for cell in free if self.random.random() >= self.ice}
+            if self._path():
+                return self.observe()
+
+    def play(self, move: str) -> Step:
+        if self.random.random() < self.slip:
+            move = self.random.choice(("Left", "Right") if move in ("Up", "Down") else ("Up", "Down"))
+        self.player = self._moved(self.player, move)
+        won = self.player == self.goal
+        return Step(self.observe(), reward=10.0 * won, terminated=won or self.player in self.holes, success=won)
+
+    def symbol(self, cell: Cell) -> str:
+        if cell == self.player:
+            return "√" if cell == self.goal else "X" if cell in self.holes else "P"
+        return "G" if cell == self.goal else "O" if cell in self.holes else "_"
+
+    def state(self) -> GridState:
+        return GridState(
+            self.player,
+            {"goal": [self.goal], "hole": list(self.holes)},
+            weights={"goal": 0.7, "hole": 0.3},
+            half_credit=True,
+            synonyms={"goal": ("star", "target", "gift", "destination"), "hole": ("pit",)},
+            board=self.board(),
+            legend=self.legend,
+        )
+
+    def expert(self) -> str:
+        return (self._path() or ["Up"])[0]
+
+    def task_key(self) -> str:
+        # The start is left out: an agent that trains on a lake walks over the other starts too.
+        return f"{self.size} goal {self.goal} holes {sorted(self.holes)}"
+
+    def _moved(self, cell: Cell, move: str) -> Cell:
+        after = neighbour(cell, move)
+        return after if all(0 <= index < self.size for index in after) else cell
+
+    def _path(self) -> list[str] | None:
+        def advance(cell: Cell, move: str) -> Cell | None:
+            after = self._moved(cell, move)
+            return None if after in self.holes else after
+
+        return shortest_path(self.player, advance, lambda cell: cell == self.goal, self.size**2)

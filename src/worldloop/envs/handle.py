@@ -1,0 +1,184 @@
+"""One live environment, called the same way whether it is plain or async, with deadlines and checked results."""
+
+import asyncio
+import contextlib
+import inspect
+import math
+import queue
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from worldloop.envs.base import Env
+from worldloop.envs.loading import env_class
+from worldloop.episode import Observation, State, Step
+from worldloop.errors import EnvError, UsageError, locate
+from worldloop.reasoning.grid_state import GridState
+
+DEFAULT_TIMEOUT = 300.0
+_CLOSE_TIMEOUT = 10.0
+
+
+@dataclass(frozen=True, eq=False)
+class EnvSpec:
+    """How to make an environment. `max_turns` and `actions_per_turn` replace the class's own."""
+
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    label: str = ""
+    weight: float = 1.0
+    max_turns: int | None = None
+    actions_per_turn: int | None = None
+    timeout: float = DEFAULT_TIMEOUT
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "label", self.label or self.name.rpartition(":")[2])
+
+
+class _Worker:
+    """A daemon thread: unlike an executor's, it lets the process exit while a call hangs."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def submit(self, call: Callable[[], Any]) -> asyncio.Future[Any]:
+        future: Future[Any] = Future()
+        self._calls.put((call, future))
+        return asyncio.wrap_future(future)
+
+    def stop(self) -> None:
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        for call, future in iter(self._calls.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except EnvError as error:
+                    future.set_exception(error)
+
+
+class EnvHandle:
+    """Every failure of the environment comes out as an `EnvError` that names the call."""
+
+    env: Env
+
+    def __init__(self, spec: EnvSpec, worker: _Worker | None) -> None:
+        self.spec = spec
+        self._worker = worker
+
+    @classmethod
+    async def open(cls, spec: EnvSpec) -> "EnvHandle":
+        found = env_class(spec.name, spec.options)
+        handle = cls(spec, _Worker() if found.blocking else None)
+        try:
+            handle.env = await handle._call("__init__", lambda: found(**spec.options))
+        except EnvError:
+            handle._stop()
+            raise
+        return handle
+
+    @property
+    def max_turns(self) -> int:
+        return self.spec.max_turns or self.env.max_turns
+
+    @property
+    def actions_per_turn(self) -> int:
+        return self.spec.actions_per_turn or self.env.actions_per_turn
+
+    async def reset(self, seed: int) -> Observation:
+        observation = await self._call("reset", lambda: self.env.reset(seed))
+        self._expect("reset() must return an Observation", observation, Observation)
+        self._expect("instructions must be a string", self.env.instructions, str)
+        for name in ("max_turns", "actions_per_turn"):
+            if not isinstance(limit := getattr(self, name), int) or limit < 1:
+                raise EnvError(f"{self.spec.label}: {name} must be a whole number of 1 or more, not {limit!r}")
+        return observation
+
+    async def step(self, action: str) -> Step:
+        step = await self._call("step", lambda: self.env.step(action))
+        self._expect("step() must return a Step", step, Step)
+        self._expect("a Step's observation must be an Observation", step.observation, Observation)
+        if not hasattr(step.reward, "__float__") or not math.isfinite(step.reward):
+            raise EnvError(f"{self.spec.label}: a Step's reward must be a finite number, not {step.reward!r}")
+        return replace(step, reward=float(step.reward), success=bool(step.success), valid=bool(step.valid))
+
+    async def state(self) -> State | None:
+        state = await self._call("state", self.env.state)
+        if isinstance(state, Mapping):
+            return self.guard("state", lambda: GridState.from_positions(state))
+        self._expect("state() must return a State or positions by name", state, State | None)
+        return state
+
+    async def expert(self) -> str | None:
+        action = await self._call("expert", self.env.expert)
+        self._expect("expert() must return a string", action, str | None)
+        return action
+
+    async def task_key(self) -> str | None:
+        key = await self._call("task_key", self.env.task_key)
+        self._expect("task_key() must return a string", key, str | None)
+        return key
+
+    async def splits(self) -> Mapping[str, Sequence[int]] | None:
+        splits = await self._call("splits", self.env.splits)
+        self._expect("splits() must return seeds by split", splits, Mapping | None)
+        return splits
+
+    async def close(self) -> None:
+        try:
+            await self._call("close", self.env.close, min(self.spec.timeout, _CLOSE_TIMEOUT))
+        finally:
+            self._stop()
+
+    async def discard(self) -> None:
+        """Closes an environment whose results are in, so that a failure to close hides nothing else."""
+        with contextlib.suppress(EnvError):
+            await self.close()
+
+    def guard(self, name: str, call: Callable[[], Any]) -> Any:
+        """Runs the environment's code here and now."""
+        try:
+            return call()
+        except UsageError as error:
+            raise EnvError(f"{self.spec.label}: {error}") from error
+        except (Exception, SystemExit) as error:
+            raise self._raised(name, error) from error
+
+    async def _call(self, name: str, call: Callable[[], Any], timeout: float | None = None) -> Any:
+        timeout = timeout or self.spec.timeout
+        if self._worker is None:
+            result = self.guard(name, call)
+        else:
+            result = await self._wait(name, self._worker.submit(lambda: self.guard(name, call)), timeout)
+        if inspect.isawaitable(result):
+            result = await self._wait(name, asyncio.ensure_future(result), timeout)
+        return result
+
+    async def _wait(self, name: str, future: asyncio.Future[Any], timeout: float) -> Any:
+        try:
+            # Unlike wait_for, this accepts a result that came in while the model kept the event loop busy.
+            await asyncio.wait([future], timeout=timeout)
+            if not future.done():
+                raise EnvError(f"{self.spec.label}: {name}() gave no answer in {timeout:g} s; raise its timeout")
+            return future.result()
+        except EnvError:
+            raise
+        except Exception as error:
+            raise self._raised(name, error) from error
+        finally:
+            future.cancel()
+
+    def _raised(self, name: str, error: BaseException) -> EnvError:
+        return EnvError(f"{self.spec.label}: {name}() raised {locate(error)}")
+
+    def _expect(self, rule: str, value: object, kind: Any) -> None:
+        if not isinstance(value, kind):
+            raise EnvError(f"{self.spec.label}: {rule}, not {type(value).__name__}")
+
+    def _stop(self) -> None:
+        if self._worker is not None:
+            self._worker.stop()

@@ -1,0 +1,79 @@
+"""Finds an environment's class from its name, its file or its module."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from worldloop.envs.base import Env
+from worldloop.envs.frozenlake import FrozenLake
+from worldloop.envs.sokoban import Sokoban
+from worldloop.episode import derive_seed
+from worldloop.errors import UsageError, locate, suggest
+
+BUILT_IN: Mapping[str, type[Env]] = {"frozenlake": FrozenLake, "sokoban": Sokoban}
+
+
+def env_class(name: str, options: Mapping[str, Any]) -> type[Env]:
+    """The class for `frozenlake`, `path/to/file.py:Class` or `package.module:Class`, checked to take `options`."""
+    found = BUILT_IN.get(name) or _import_class(name)
+    signature = inspect.signature(found)
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    for option in options:
+        if option not in signature.parameters and not open_ended:
+            raise UsageError(f'{name} has no option "{option}"; {suggest(option, signature.parameters)}')
+    return found
+
+
+def anchor(name: str, folder: Path) -> str:
+    """`name`, with a file's path made absolute: from `folder` if it is there, or else from the working folder."""
+    source, _, attribute = name.rpartition(":")
+    if not source.endswith(".py"):
+        return name
+    path = Path(source).expanduser()
+    return f"{(folder / path if (folder / path).exists() else path).resolve()}:{attribute}"
+
+
+def _import_class(name: str) -> type[Env]:
+    source, _, attribute = name.rpartition(":")
+    if name.endswith(".py"):
+        raise UsageError(f'"{name}" names no class; write it as {name}:ClassName')
+    if not source:
+        raise UsageError(f'unknown environment "{name}"; {suggest(name, BUILT_IN)} Your own is file.py:Class')
+    if source.endswith(".py") and not Path(source).expanduser().is_file():
+        raise UsageError(f"cannot load {name}: there is no file {source}")
+    try:
+        is_file = source.endswith(".py")
+        module = _run_file(Path(source).expanduser().resolve()) if is_file else importlib.import_module(source)
+    except Exception as error:
+        raise UsageError(f"cannot load {name}: {locate(error)}") from error
+    found = getattr(module, attribute, None)
+    if found is None:
+        classes = [key for key, value in vars(module).items() if _is_env(value) and value is not Env]
+        raise UsageError(f'{source} has no class "{attribute}"; {suggest(attribute, classes)}')
+    if not _is_env(found):
+        raise UsageError(f"{name} must be a subclass of worldloop.Env")
+    if inspect.isabstract(found):
+        raise UsageError(f"{name} must define {' and '.join(sorted(found.__abstractmethods__))}")
+    return found
+
+
+def _is_env(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Env)
+
+
+@cache
+def _run_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"worldloop_env_{derive_seed(str(path))}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # As for a script, the file may import its neighbours.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module

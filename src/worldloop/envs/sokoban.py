@@ -1,0 +1,105 @@
+"""Sokoban: push every box onto a target."""
+
+import random
+from collections.abc import Mapping
+from typing import ClassVar
+
+from worldloop.envs.grid import MOVES, GridGame, View, neighbour, require, shortest_path
+from worldloop.episode import Observation, Step
+from worldloop.reasoning.grid_state import GridState
+from worldloop.reasoning.prompt_files import prompt
+from worldloop.reasoning.relations import Cell
+
+Position = tuple[Cell, frozenset[Cell]]  # the player and the boxes
+
+_INNER_WALL_SHARE = 0.2
+_LEVEL_ATTEMPTS = 20_000
+
+
+class Sokoban(GridGame):
+    """Push every box onto a target, in a walled room."""
+
+    ground = "floor"
+    legend: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "#": ("wall",),
+        "_": ("floor",),
+        "O": ("target",),
+        "X": ("box",),
+        "P": ("player",),
+        "√": ("box", "target"),
+        "S": ("player", "target"),
+    }
+
+    def __init__(self, size: int = 6, boxes: int = 1, max_solution: int = 5, view: View = "image", tile: int = 48):
+        require("size", size, 5, 10)
+        require("boxes", boxes, 1, 3)
+        require("max_solution", max_solution, 1, 20)
+        super().__init__(size, view, tile)
+        self.box_count, self.max_solution = boxes, max_solution
+        self.instructions = prompt("envs", "sokoban", view=prompt("envs", f"sokoban_{view}"))
+
+    def reset(self, seed: int) -> Observation:
+        generator = random.Random(seed)
+        for _ in range(_LEVEL_ATTEMPTS):
+            if self._pull_a_level(generator) and self._solution(self.max_solution):
+                return self.observe()
+        raise ValueError(
+            f"found no level with {self.box_count} boxes that {self.max_solution} moves solve; raise max_solution"
+        )
+
+    def play(self, move: str) -> Step:
+        placed = len(self.boxes & self.targets)
+        self.player, self.boxes = self._pushed((self.player, self.boxes), move)
+        solved = self.boxes == self.targets
+        reward = -0.1 + (len(self.boxes & self.targets) - placed) + 10.0 * solved
+        return Step(self.observe(), reward=reward, terminated=solved, success=solved)
+
+    def symbol(self, cell: Cell) -> str:
+        if cell in self.targets:
+            return "S" if cell == self.player else "√" if cell in self.boxes else "O"
+        return "P" if cell == self.player else "X" if cell in self.boxes else "_" if cell in self.floor else "#"
+
+    def state(self) -> GridState:
+        return GridState(
+            self.player,
+            {"box": list(self.boxes), "target": list(self.targets)},
+            synonyms={"box": ("crate",), "target": ("goal", "ring", "destination")},
+            board=self.board(),
+            legend=self.legend,
+        )
+
+    def expert(self) -> str:
+        # A box in a corner is lost for good, and then no move is better than another.
+        return (self._solution(self.max_solution + 2 * self.size) or ["Up"])[0]
+
+    def task_key(self) -> str:
+        # The player and the boxes are left out: training on a room moves them through its other levels too.
+        return f"{self.size} floor {sorted(self.floor)} targets {sorted(self.targets)}"
+
+    def _pull_a_level(self, generator: random.Random) -> bool:
+        """Starts from a solved room and plays backwards. True if every box has left the targets."""
+        inside = range(1, self.size - 1)
+        floor = [(row, column) for row in inside for column in inside if generator.random() >= _INNER_WALL_SHARE]
+        if len(floor) <= self.box_count:
+            return False
+        self.player, *targets = generator.sample(floor, self.box_count + 1)
+        self.floor = frozenset(floor)
+        self.targets = self.boxes = frozenset(targets)
+        for move in generator.choices(list(MOVES), k=4 * self.max_solution):
+            ahead, behind = neighbour(self.player, move), neighbour(self.player, move, -1)
+            if ahead in self.floor and ahead not in self.boxes:
+                if behind in self.boxes:
+                    self.boxes = self.boxes - {behind} | {self.player}
+                self.player = ahead
+        return not self.boxes & self.targets
+
+    def _pushed(self, position: Position, move: str) -> Position:
+        player, boxes = position
+        ahead, beyond = neighbour(player, move), neighbour(player, move, 2)
+        if ahead not in boxes:
+            return (ahead, boxes) if ahead in self.floor else position
+        return (ahead, boxes - {ahead} | {beyond}) if beyond in self.floor and beyond not in boxes else position
+
+    def _solution(self, max_moves: int) -> list[str] | None:
+        start = (self.player, self.boxes)
+        return shortest_path(start, self._pushed, lambda position: position[1] == self.targets, max_moves)

@@ -1,0 +1,149 @@
+"""Which tasks are for training, for validation and for the test."""
+
+import itertools
+import logging
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from worldloop.envs.handle import EnvHandle, EnvSpec
+from worldloop.envs.pool import EnvPool
+from worldloop.episode import derive_seed
+from worldloop.errors import EnvError, UsageError
+
+log = logging.getLogger(__name__)
+
+Split = Literal["train", "validation", "test"]
+
+_PATIENCE = 2000  # seeds in a row that may give no new task of the split
+_FAILURES = 5  # seeds in a row on which reset may fail
+
+
+def split_of(key: str) -> Split:
+    """8 keys in 10 are for training, 1 for validation and 1 for the test."""
+    bucket = derive_seed("split", key) % 10
+    return "test" if bucket == 0 else "validation" if bucket == 1 else "train"
+
+
+@dataclass(frozen=True)
+class Task:
+    """An episode to play. `stream` seeds the agent's choices. Episodes of a group share `env` and `seed`."""
+
+    env: EnvSpec
+    seed: int
+    group: int
+    stream: int
+
+
+class Tasks:
+    """The tasks of one environment."""
+
+    def __init__(self, spec: EnvSpec, pool: EnvPool, keyed: bool, declared: Mapping[str, Sequence[int]] | None):
+        self.spec = spec
+        self._pool, self._keyed, self._declared = pool, keyed, declared
+        self._held_out: dict[tuple[Split, int], list[Task]] = {}
+        self._failures = 0
+
+    @classmethod
+    async def open(cls, spec: EnvSpec, pool: EnvPool) -> "Tasks":
+        async with pool.borrow(spec) as handle:
+            declared = await handle.splits()
+            if declared is not None:
+                _check_splits(spec, declared)
+            await handle.reset(first_seed(declared))
+            return cls(spec, pool, await handle.task_key() is not None, declared)
+
+    @property
+    def held_out(self) -> bool:
+        """False if the splits differ only by seed, so that a test task may also be trained on."""
+        return self._keyed or self._declared is not None
+
+    async def training_seed(self, generator: random.Random) -> int:
+        if self._declared is not None:
+            return generator.choice(self._declared["train"])
+        for _ in range(_PATIENCE):
+            seed = generator.getrandbits(31)
+            if await self._identify(seed, "train", by_content=False) is not None:
+                return seed
+        raise self._empty("train")
+
+    async def first(self, split: Split, count: int) -> list[Task]:
+        """The split's first `count` distinct tasks, or all that it has. They are the same in every run."""
+        if (split, count) not in self._held_out:
+            seeds = await self._search(split, count) if self._declared is None else self._declared[split][:count]
+            if len(seeds) < count:
+                log.warning("%s has only %d distinct %s tasks, not %d", self.spec.label, len(seeds), split, count)
+            self._held_out[split, count] = [
+                Task(self.spec, seed, index, derive_seed(split, index)) for index, seed in enumerate(seeds)
+            ]
+        return self._held_out[split, count]
+
+    async def _search(self, split: Split, count: int) -> list[int]:
+        found: dict[object, int] = {}
+        last_found = 0
+        for seed in itertools.count():
+            if len(found) == count or seed - last_found > _PATIENCE:
+                break
+            identity = await self._identify(seed, split, by_content=True)
+            if identity is not None and identity not in found:
+                found[identity], last_found = seed, seed
+        if not found:
+            raise self._empty(split)
+        return list(found.values())
+
+    async def _identify(self, seed: int, split: Split, *, by_content: bool) -> object | None:
+        """What tells the seed's task from others, or None if it is in another split."""
+        if not self._keyed:
+            return seed if split_of(f"seed {seed}") == split else None
+        try:
+            async with self._pool.borrow(self.spec) as handle:
+                observation = await handle.reset(seed)
+                key = await _key(handle)
+        except EnvError as error:
+            self._failures += 1
+            if self._failures >= _FAILURES:
+                raise
+            log.warning("seed %d is passed over, since its split is unknown: %s", seed, error)
+            return None
+        self._failures = 0
+        if split_of(key) != split:
+            return None
+        return (key, observation.fingerprint()) if by_content else key
+
+    def _empty(self, split: Split) -> UsageError:
+        return UsageError(
+            f"{self.spec.label} has no {split} task in {_PATIENCE} seeds; "
+            "make task_key() tell more tasks apart, or declare them with splits()"
+        )
+
+
+async def _key(handle: EnvHandle) -> str:
+    if (key := await handle.task_key()) is None:
+        raise EnvError(f"{handle.spec.label}: task_key() must name every task or none")
+    return key
+
+
+def first_seed(declared: Mapping[str, Sequence[int]] | None) -> int:
+    """A seed that the environment is sure to take."""
+    return 0 if declared is None else declared["train"][0]
+
+
+def _check_splits(spec: EnvSpec, declared: Mapping[str, Sequence[int]]) -> None:
+    for split in get_args(Split):
+        if not isinstance(declared.get(split), Sequence) or not declared[split]:
+            raise EnvError(f'{spec.label}: splits() must give a list of one seed or more for "{split}"')
+    for one, other in itertools.combinations(get_args(Split), 2):
+        if shared := set(declared[one]) & set(declared[other]):
+            raise EnvError(f"{spec.label}: splits() has seed {min(shared)} in both {one} and {other}")
+
+
+async def draw(mix: Sequence[Tasks], seed: int, step: int, groups: int, group_size: int) -> list[Task]:
+    """One step's training tasks, with environments chosen by weight. They depend on (seed, step) alone."""
+    tasks = []
+    for group in range(groups):
+        generator = random.Random(f"{seed} {step} {group}")
+        (source,) = generator.choices(mix, [source.spec.weight for source in mix])
+        task_seed = await source.training_seed(generator)
+        tasks += [Task(source.spec, task_seed, group, generator.getrandbits(63)) for _ in range(group_size)]
+    return tasks

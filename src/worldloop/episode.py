@@ -1,0 +1,193 @@
+"""The records that every part of worldloop shares."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+from PIL import Image
+
+Representation = Literal["natural", "symbolic", "structured"]
+
+
+@dataclass(frozen=True, init=False)
+class Observation:
+    """Text and images, in order: `Observation("You see", picture)`. An image is a PIL image or a uint8 array."""
+
+    parts: tuple[str | Image.Image, ...]
+
+    def __init__(self, *parts: Any) -> None:
+        object.__setattr__(self, "parts", tuple(part if isinstance(part, str) else _as_rgb(part) for part in parts))
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def images(self) -> tuple[Image.Image, ...]:
+        return tuple(part for part in self.parts if not isinstance(part, str))
+
+    def fingerprint(self) -> tuple[str | int, ...]:
+        """A hashable value that is equal for equal content."""
+        return tuple(part if isinstance(part, str) else image_digest(part) for part in self.parts)
+
+
+def _as_rgb(part: Any) -> Image.Image:
+    """An RGB copy, so that an environment may go on drawing on its canvas."""
+    if not isinstance(part, Image.Image):
+        if not hasattr(part, "__array_interface__"):
+            raise TypeError(f"an Observation holds strings and images, not {type(part).__name__}")
+        part = Image.fromarray(part)
+    if part.has_transparency_data:
+        part = Image.alpha_composite(Image.new("RGBA", part.size, "white"), part.convert("RGBA"))
+    return part.convert("RGB")
+
+
+def image_digest(image: Image.Image) -> int:
+    """A 62-bit name for an RGB image's content."""
+    digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+    return int.from_bytes(digest[:8]) >> 2
+
+
+def derive_seed(*parts: object) -> int:
+    """A 31-bit seed that depends on `parts` alone, in every process."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4]) >> 1
+
+
+@dataclass(frozen=True)
+class Step:
+    """What an action led to. An action that is not `valid` ends the turn and forfeits the format reward."""
+
+    observation: Observation
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    success: bool = False
+    info: Mapping[str, Any] = field(default_factory=dict)
+    valid: bool = True
+
+
+class State(ABC):
+    """The truth about an environment at one moment. It must not change after it is made."""
+
+    @abstractmethod
+    def describe(self, representation: Representation) -> str:
+        """A statement that scores 1."""
+
+    @abstractmethod
+    def score(self, statement: str, representation: Representation) -> float:
+        """How right `statement` is, from 0 to 1."""
+
+    def guide(self, representation: Representation) -> str:
+        """How to write a statement, for the agent's instructions. It must not give the truth away."""
+        return ""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image in a token sequence, where it fills `length` placeholder tokens."""
+
+    image: Image.Image = field(compare=False)
+    digest: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Token ids, with the pictures that their placeholders stand for."""
+
+    ids: tuple[int, ...]
+    pictures: tuple[Picture, ...] = ()
+
+    def __add__(self, other: Tokens) -> Tokens:
+        return Tokens(self.ids + other.ids, self.pictures + other.pictures)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def startswith(self, other: Tokens) -> bool:
+        return self.ids[: len(other)] == other.ids and self.pictures[: len(other.pictures)] == other.pictures
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A reply's ids and log-probabilities, with the exact context that they were sampled in."""
+
+    context: Tokens
+    ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.context + Tokens(self.ids)
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant"]
+    content: Observation
+    trace: Trace | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a model wrote. `prefill` is what its chat template wrote first, such as `<think>`."""
+
+    text: str
+    prefill: str = ""
+    cut: bool = False
+    trace: Trace | None = None
+    version: int = 0
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One reply and its effect. `actions` are those that were played; `accuracy` scores each statement."""
+
+    observation: Observation
+    reply: Reply
+    fields: Mapping[str, str] = field(default_factory=dict)
+    actions: tuple[str, ...] = ()
+    well_formed: bool = True
+    valid: bool = True
+    state_before: State | None = None
+    state_after: State | None = None
+    accuracy: Mapping[str, float] = field(default_factory=dict)
+    rewards: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def reward(self) -> float:
+        return sum(self.rewards.values())
+
+
+class Ending(StrEnum):
+    TERMINATED = "terminated"
+    TRUNCATED = "truncated"
+    TURN_LIMIT = "turn_limit"
+    CONTEXT_LIMIT = "context_limit"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One play of one task. `lookahead` is the context after a truncation, for the critic to value."""
+
+    env: str
+    seed: int
+    turns: tuple[Turn, ...]
+    ending: Ending
+    success: bool = False
+    task_key: str | None = None
+    group: int = 0
+    instructions: str = ""
+    last_observation: Observation | None = None
+    lookahead: Trace | None = None
+    error: str | None = None
+
+    @property
+    def reward(self) -> float:
+        return sum(turn.reward for turn in self.turns)

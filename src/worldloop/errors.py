@@ -1,0 +1,43 @@
+"""The errors that users see, and the wording that they share."""
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class UsageError(Exception):
+    """A mistake that the user can mend. The command line prints it and exits 2."""
+
+
+class RunError(Exception):
+    """A run cannot go on, though its settings are valid. The command line prints it and exits 1."""
+
+
+class EnvError(UsageError):
+    """An environment raised, missed a deadline or broke the interface."""
+
+
+class ContextFull(Exception):
+    """The conversation leaves the model no room for a reply."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown `word`: the likely one, or else all of them."""
+    choices = list(known)
+    close = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f'did you mean "{close[0]}"?' if close else f"choose from {', '.join(choices) or 'nothing'}"
+
+
+def first_line(error: BaseException) -> str:
+    """The error's type and the first line of its message."""
+    lines = str(error).strip().splitlines()
+    return type(error).__name__ + (f": {lines[0][:300]}" if lines else "")
+
+
+def locate(error: BaseException) -> str:
+    """The error in one line, with the innermost place in the user's own code that it passed through."""
+    libraries = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    return first_line(error) + (f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else "")

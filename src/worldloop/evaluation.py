@@ -1,0 +1,165 @@
+"""Held-out scores: rollouts with no trainer."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from worldloop.envs.loading import anchor
+from worldloop.envs.pool import EnvPool
+from worldloop.envs.tasks import Split, Tasks
+from worldloop.episode import Episode
+from worldloop.errors import EnvError, UsageError
+from worldloop.recipes.schema import NANO, AgentSettings, EnvSettings, MemorySettings, ModelSettings, Recipe
+from worldloop.recipes.validation import validate
+from worldloop.rollout.agent import Agent
+from worldloop.rollout.play import Player, play
+from worldloop.rollout.scores import Scores, score
+from worldloop.rollout.scripted import SCRIPTED
+from worldloop.runs.files import encode, write_text
+from worldloop.runs.folder import RunFolder
+from worldloop.runs.report import write_report
+from worldloop.runs.watcher import Watcher
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_EPISODES = 100
+_STORED_EPISODES = 200
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`held_out` is false where the environment has no `task_key()`, so that these tasks may have been trained on."""
+
+    env: str
+    model: str
+    split: Split
+    held_out: bool
+    scores: Scores
+    episodes: Sequence[Episode]
+
+    def summary(self) -> dict[str, Any]:
+        return {"env": self.env, "model": self.model, "split": self.split, "held_out": self.held_out} | asdict(self.scores)
+
+
+def evaluate(
+    env: str,
+    model: str | Path,
+    *,
+    episodes: int | None = None,
+    split: Split = "test",
+    options: Mapping[str, Any] | None = None,
+    agent: Mapping[str, Any] | None = None,
+    device: str = "auto",
+    out: str | Path | None = None,
+    watcher: Watcher | None = None,
+) -> Evaluation:
+    """Scores a hub id, a model's folder, a run or one of its checkpoints, `expert` or `random`.
+
+    A run brings its own settings. `options` (the environment's) and `agent` (a recipe's section) override them.
+    """
+    if episodes is not None and episodes < 1:
+        raise UsageError(f"episodes must be 1 or more, not {episodes}")
+    model = str(model)
+    run = None if model in SCRIPTED else RunFolder.around(Path(model))
+    if run and not run.checkpoints() and not run.model.exists():
+        raise UsageError(f"{model} has no trained model yet")
+    recipe = run.recipe() if run else None
+    settings = validate(AgentSettings, {**dict(recipe.agent if recipe else {}), **(agent or {})}, lambda _: "agent")
+    spec = _env_settings(env, options or {}, recipe).spec()
+    memory = recipe.memory if recipe else MemorySettings()
+    count = episodes or (recipe.evaluation.episodes if recipe else _DEFAULT_EPISODES)
+    folder = RunFolder(Path(out)) if out else None
+
+    async def run_episodes() -> Evaluation:
+        async with EnvPool() as pool:
+            tasks = await Tasks.open(spec, pool)
+            player = SCRIPTED.get(model) or await _load_player(model, run, recipe, device, settings.max_context)
+            how = Agent.from_settings(settings)
+            played = await play_held_out(player, [tasks], split, count, how, pool, memory.concurrency, watcher or Watcher())
+        scores = score(played)
+        if scores.errors == scores.episodes:
+            raise EnvError(scores.first_error)
+        return Evaluation(spec.label, model, split, tasks.held_out and split != "train", scores, played)
+
+    with folder.claim("eval") if folder else contextlib.nullcontext():
+        result = asyncio.run(run_episodes())
+        if folder:
+            folder.episodes.drop_after(-1)
+            folder.episodes.save(0, split, result.episodes[:_STORED_EPISODES], settings.representation)
+            write_text(folder.summary_file, encode(result.summary(), indent=2))
+            write_report([folder], folder.report_file)
+    return result
+
+
+async def play_held_out(
+    player: Player,
+    mix: Sequence[Tasks],
+    split: Split,
+    count: int,
+    agent: Agent,
+    pool: EnvPool,
+    concurrency: int,
+    watcher: Watcher,
+) -> list[Episode]:
+    """The first `count` tasks of each environment's split."""
+    tasks = [task for source in mix for task in await source.first(split, count)]
+    watcher.begin(split, len(tasks))
+    try:
+        return await play(player, tasks, agent, pool, concurrency=concurrency, on_episode=lambda _: watcher.advance())
+    finally:
+        watcher.end()
+
+
+def score_row(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """The scores as a row of metrics. For a mix, each environment's are under `by_env`."""
+    row = asdict(score(episodes))
+    if len(labels := sorted({episode.env for episode in episodes})) > 1:
+        row["by_env"] = {label: asdict(score([e for e in episodes if e.env == label])) for label in labels}
+    return row
+
+
+def _env_settings(name: str, options: Mapping[str, Any], recipe: Recipe | None) -> EnvSettings:
+    """The run's own settings for that environment, found by its name or its label."""
+    name, found = anchor(name, Path.cwd()), None
+    if recipe:
+        pairs = zip(recipe.envs, recipe.env_specs(), strict=True)
+        found = next((env for env, spec in pairs if name in (env.name, spec.label)), None)
+        if found is None:
+            log.warning("the run was not trained on %s, which gets its default options", name)
+    settings = found or EnvSettings(name=name)
+    return settings.model_copy(update={"options": {**settings.options, **options}})
+
+
+async def _load_player(
+    name: str, run: RunFolder | None, recipe: Recipe | None, device: str, max_context: int | None
+) -> Player:
+    if name == NANO and run is None:
+        raise UsageError("nano has no weights until it is trained; run `worldloop train demo`, and name its folder")
+    # Scripted players need no torch, which is slow to import.
+    from worldloop.models.loading import load_network
+    from worldloop.models.network import copy_weights
+    from worldloop.models.sampler import Sampler
+    from worldloop.models.weights import POLICY_FILE, load_tensors
+
+    settings = (recipe.model if recipe else ModelSettings(name=name)).model_copy(update={"device": device})
+    memory = recipe.memory if recipe else MemorySettings()
+    folder, checkpoint = _weights_of(run, Path(name)) if run else (None, None)
+    if run and checkpoint and settings.name == NANO:
+        folder = run.initial_model
+    network = await load_network(settings, memory, folder=folder, max_context=max_context, training=bool(checkpoint))
+    if checkpoint:
+        copy_weights(network.trainable(), load_tensors(checkpoint / POLICY_FILE))
+    return Sampler(network, memory)
+
+
+def _weights_of(run: RunFolder, named: Path) -> tuple[Path | None, Path | None]:
+    """A whole model's folder, or else a checkpoint. An unfinished run stands for its last checkpoint."""
+    if named.resolve() != run.path:
+        return (None, named) if named.resolve().name.startswith("step-") else (named, None)
+    if run.summary_file.exists() and run.model.exists():
+        return run.model, None
+    return None, run.checkpoint(run.checkpoints()[-1])

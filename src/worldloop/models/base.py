@@ -1,0 +1,33 @@
+"""The interface that every model implements."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from worldloop.episode import Message, Reply
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose tokens. A temperature of 0 is greedy."""
+
+    max_tokens: int = 200
+    temperature: float = 0.7
+    top_p: float = 1.0
+    top_k: int | None = None
+    max_context: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """`seed` fixes the random choices. `continues` hints that a later request may extend this reply."""
+
+    messages: Sequence[Message]
+    sampling: Sampling
+    seed: int = 0
+    continues: bool = False
+
+
+class Model(Protocol):
+    async def reply(self, request: Request) -> Reply:
+        """Raises `ContextFull` if the messages leave no room. A model that can be trained fills in `Reply.trace`."""

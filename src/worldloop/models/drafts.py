@@ -1,0 +1,63 @@
+"""Replies that are being sampled, and the choice of their next tokens."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from worldloop.episode import Tokens
+from worldloop.errors import RunError
+from worldloop.models.base import Sampling
+from worldloop.models.network import Network
+
+
+@dataclass(eq=False)
+class Draft:
+    """Each has a random stream of its own, so its tokens do not depend on what it is batched with."""
+
+    context: Tokens
+    sampling: Sampling
+    max_tokens: int
+    seed: int
+    continues: bool = False
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    done: bool = False
+
+    def __post_init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self.ids, self.logprobs, self.done = [], [], False
+        self.random = random.Random(self.seed)
+
+
+def extend(network: Network, drafts: Sequence[Draft], logits: Tensor) -> None:
+    """Adds a token to each draft, from logits [drafts, vocabulary]. The drafts share one `Sampling`."""
+    sampling = drafts[0].sampling
+    policy = network.log_softmax(logits, sampling.temperature)
+    if policy[:, 0].isnan().any():
+        raise RunError("the model's outputs are not finite; if it is being trained, lower the learning rate")
+    if sampling.temperature == 0:
+        chosen = policy.argmax(-1, keepdim=True)
+    else:
+        cumulative = _truncate(policy.exp(), sampling).cumsum(-1, dtype=torch.float64)
+        uniform = cumulative.new_tensor([[draft.random.random()] for draft in drafts])
+        chosen = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+    # Top-k and top-p only steer the draw. What is recorded is the policy itself, as the learner computes it.
+    logprobs = policy.gather(-1, chosen)
+    for draft, token, logprob in zip(drafts, chosen[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
+        draft.ids.append(token)
+        draft.logprobs.append(logprob)
+        draft.done = token in network.chat.stop_ids or len(draft.ids) == draft.max_tokens
+
+
+def _truncate(probabilities: Tensor, sampling: Sampling) -> Tensor:
+    if sampling.top_k is None and sampling.top_p == 1:
+        return probabilities
+    vocabulary = probabilities.shape[-1]
+    likeliest, ids = probabilities.topk(min(sampling.top_k or vocabulary, vocabulary))
+    mass_before = (likeliest.cumsum(-1) - likeliest) / likeliest.sum(-1, keepdim=True)
+    return torch.zeros_like(probabilities).scatter_(-1, ids, likeliest * (mass_before < sampling.top_p))

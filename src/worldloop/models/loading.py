@@ -1,0 +1,114 @@
+"""Loads any transformers causal LM or image-text model, and saves one back."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+
+from worldloop.errors import UsageError, first_line
+from worldloop.models.chat import Chat
+from worldloop.models.network import Network
+from worldloop.models.probe import choose_path
+from worldloop.models.vision import ImageEncoder
+from worldloop.recipes.schema import NANO, LoraSettings, MemorySettings, ModelSettings
+
+
+async def load_network(
+    settings: ModelSettings,
+    memory: MemorySettings,
+    *,
+    folder: Path | None = None,
+    seed: int = 0,
+    max_context: int | None = None,
+    training: bool = True,
+) -> Network:
+    """The model that `settings` name, or the one in `folder`, with the fast path on if it passes its check."""
+    device = _device(settings.device)
+    low_precision = settings.dtype == "bfloat16" or (settings.dtype == "auto" and device.type == "cuda")
+    dtype = torch.bfloat16 if low_precision else torch.float32
+    stored = torch.float32 if training and not settings.lora else dtype
+    model, processor = _from_pretrained(str(folder or settings.name), settings.processor, stored)
+    eos = model.generation_config.eos_token_id
+    chat = Chat(processor, model.config, eos if isinstance(eos, list) else [eos])
+
+    frozen_vision = settings.name != NANO if settings.freeze_vision is None else settings.freeze_vision
+    trained = [model.get_decoder(), model.get_output_embeddings()] if chat.sees and frozen_vision else [model]
+    model.requires_grad_(False)
+    for part in trained if training else ():
+        part.requires_grad_(True)
+    adapter = _add_lora(model, settings.lora, seed) if settings.lora and training else None
+    if memory.activation_checkpointing and training:
+        if not model.supports_gradient_checkpointing:
+            raise UsageError(f"{settings.name} has no activation checkpointing; turn memory.activation_checkpointing off")
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    images = ImageEncoder(model.to(device), chat, frozen_vision or not training, memory.image_cache_mb * 2**20)
+    network = Network(model, chat, images, dtype, adapter)
+    if settings.fast:
+        await choose_path(network, memory, max_context)
+    return network
+
+
+def export(network: Network, folder: Path) -> None:
+    """Saves a folder that plain transformers loads. An adapter is saved too, and then merged into `network`."""
+    model = network.model
+    if network.adapter is not None:
+        network.adapter.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        # In bfloat16 the merge would round most of a small update away.
+        model = network.adapter.cpu().float().merge_and_unload()
+    model.generation_config.eos_token_id = sorted(network.chat.stop_ids)
+    model.save_pretrained(folder)
+    network.chat.processor.save_pretrained(folder)
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = name.partition(":")
+    if name == "cpu" or (kind == "cuda" and (number or "0") in map(str, range(torch.cuda.device_count()))):
+        return torch.device(name)
+    raise UsageError(f'there is no device "{name}" here (CUDA devices: {torch.cuda.device_count()}); use auto or cpu')
+
+
+def _from_pretrained(source: str, processor_arguments: dict[str, Any], dtype: torch.dtype) -> tuple[Any, Any]:
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # The hub's client has many kinds of error.
+        if Path(source).is_dir():
+            raise UsageError(f"{source} holds no model that transformers knows: {first_line(error)}") from error
+        raise UsageError(
+            f'unknown model "{source}": it is not a folder, and the hub did not give it. '
+            f"Check the spelling, your connection and your access.\n{first_line(error)}"
+        ) from error
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if config.is_encoder_decoder or not (sees or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        raise UsageError(f"{source} is a {config.model_type} model; choose a causal LM or an image-text model")
+    model_class = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    processor_class = transformers.AutoProcessor if sees else transformers.AutoTokenizer
+    try:
+        processor = processor_class.from_pretrained(source, trust_remote_code=False, **processor_arguments)
+        return model_class.from_pretrained(source, dtype=dtype, trust_remote_code=False), processor
+    except Exception as error:
+        raise UsageError(f"cannot load the model {source}: {first_line(error)}") from error
+
+
+def _add_lora(model: Any, settings: LoraSettings, seed: int) -> Any:
+    import peft  # slow to import
+
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D)
+        and module.weight.requires_grad
+        and module is not model.get_output_embeddings()
+    }
+    transposed = any(isinstance(module, Conv1D) for module in layers.values())
+    config = peft.LoraConfig(
+        r=settings.rank, lora_alpha=settings.alpha, target_modules=list(layers), fan_in_fan_out=transposed
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return peft.get_peft_model(model, config)

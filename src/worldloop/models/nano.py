@@ -1,0 +1,85 @@
+"""`nano`: a stock LLaVA (a SigLIP tower and a Llama decoder), small enough to train from scratch on a CPU."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+from worldloop.models.chat import template_text
+from worldloop.recipes.schema import NanoSettings
+
+_SPECIAL_TOKENS = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<image>"]
+_LEAD = r"[\s,;:.()]*"
+_PHRASE = rf"(?:</?[a-z]+>)+|{_LEAD}(?:[A-Za-z][a-z]+(?: [A-Za-z][a-z]*)*|[^\s,;:.()<])|{_LEAD}"
+_MOST_PIECES = 768
+_HEAD_SIZE = 32
+_VISION_WIDTH = 64
+
+
+def nano_tokenizer(corpus: Iterable[str]) -> Any:
+    """Bytes, plus the corpus's most common phrases and words, so that replies are short and any text encodes."""
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    counts: Counter[str] = Counter()
+    for text, count in Counter(corpus).items():
+        for piece in re.findall(_PHRASE, text) + re.findall(r" ?[A-Za-z]+|</?[a-z]+>", text):
+            counts[piece] += count
+    common = [to_bytes.pre_tokenize_str(piece)[0][0] for piece, n in counts.most_common(_MOST_PIECES) if piece and n > 1]
+    pieces = dict.fromkeys([*sorted(pre_tokenizers.ByteLevel.alphabet()), *sorted(common)])
+    # With equal scores, the unigram model takes the fewest pieces.
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_PHRASE), "isolated"), to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIAL_TOKENS)
+    end = _SPECIAL_TOKENS[0]
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=end, pad_token=end)
+
+
+def build_nano(folder: Path, corpus: Iterable[str], settings: NanoSettings, seed: int) -> None:
+    """Saves an untrained model, which then loads as any other does."""
+    transformers.logging.disable_progress_bar()
+    tokenizer = nano_tokenizer(corpus)
+    side = settings.patches * settings.patch_pixels
+    processor = transformers.LlavaProcessor(
+        transformers.SiglipImageProcessor(size={"height": side, "width": side}),
+        tokenizer,
+        patch_size=settings.patch_pixels,
+        vision_feature_select_strategy="full",
+        chat_template=template_text("nano"),
+    )
+    vision = transformers.SiglipVisionConfig(
+        hidden_size=_VISION_WIDTH,
+        intermediate_size=2 * _VISION_WIDTH,
+        num_hidden_layers=1,
+        num_attention_heads=_VISION_WIDTH // _HEAD_SIZE,
+        image_size=side,
+        patch_size=settings.patch_pixels,
+        vision_use_head=False,
+    )
+    text = transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=settings.width,
+        intermediate_size=2 * settings.width,
+        num_hidden_layers=settings.layers,
+        num_attention_heads=settings.width // _HEAD_SIZE,
+        max_position_embeddings=4096,
+        initializer_range=(3 * settings.width) ** -0.5,  # the usual 0.02 is meant for widths near 1,000
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    config = transformers.LlavaConfig(
+        vision_config=vision,
+        text_config=text,
+        image_token_index=processor.image_token_id,
+        image_seq_length=settings.patches**2,
+        vision_feature_layer=-1,
+        vision_feature_select_strategy="full",
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    processor.save_pretrained(folder)

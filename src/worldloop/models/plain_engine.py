@@ -1,0 +1,51 @@
+"""Sampling through the model's own `generate`, with nothing kept between calls. It works on any architecture."""
+
+import asyncio
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from worldloop.models.drafts import Draft, extend
+from worldloop.models.inputs import plain_inputs
+from worldloop.models.network import Network
+
+
+class PlainEngine:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    def forget(self) -> None:
+        """There is no cache."""
+
+    async def complete(self, drafts: Sequence[Draft], max_tokens: int) -> None:
+        abandoned = threading.Event()
+        try:
+            await asyncio.to_thread(self._generate, drafts, abandoned)
+        finally:
+            abandoned.set()
+
+    def _generate(self, drafts: Sequence[Draft], abandoned: threading.Event) -> None:
+        network, end = self.network, self.network.chat.end_id
+
+        def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
+            if rows := [row for row, draft in enumerate(drafts) if not draft.done and not abandoned.is_set()]:
+                extend(network, [drafts[row] for row in rows], logits[rows])
+            chosen = [end if draft.done or abandoned.is_set() else draft.ids[-1] for draft in drafts]
+            return torch.zeros_like(logits).scatter_(1, torch.tensor(chosen, device=logits.device)[:, None], 1.0)
+
+        # The model's own defaults, such as a repetition penalty, would change the logits before we see them.
+        own = network.model.generation_config
+        network.model.generation_config = GenerationConfig(eos_token_id=end, pad_token_id=end, do_sample=False)
+        try:
+            with network.autocast():
+                network.model.generate(
+                    **plain_inputs(network, [draft.context for draft in drafts], "left"),
+                    max_new_tokens=max(draft.max_tokens for draft in drafts),
+                    logits_processor=[force_our_choice],
+                    use_cache=True,
+                )
+        finally:
+            network.model.generation_config = own

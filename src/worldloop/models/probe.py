@@ -1,0 +1,70 @@
+"""The start-up check that the fast path gives the plain path's results on this model."""
+
+import asyncio
+import logging
+
+import numpy as np
+import torch
+
+from worldloop.episode import Message, Observation, Trace
+from worldloop.errors import first_line
+from worldloop.models.base import Request, Sampling
+from worldloop.models.network import Network
+from worldloop.models.sampler import Sampler
+from worldloop.models.scoring import Sample, logprobs
+from worldloop.recipes.schema import MemorySettings
+
+log = logging.getLogger(__name__)
+
+
+def parity_is_lost(gaps: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether differences between log-probabilities are more than rounding explains."""
+    return not (gaps.max() <= 1e-3 if dtype == torch.float32 else gaps.mean() <= 0.1)
+
+
+async def choose_path(network: Network, memory: MemorySettings, max_context: int | None) -> None:
+    """Turns the fast path on, or says why it stays off."""
+    reason = _unsupported_layers(network, min(max_context or network.max_context, network.max_context))
+    try:
+        reason = reason or await _disagreement(network, memory)
+    except Exception as error:  # An architecture may refuse packed rows in any way.
+        reason = f"the fast path raised {first_line(error)}"
+    network.fast = reason is None
+    if reason:
+        log.warning("using the plain path, without KV reuse, shared prefixes or the image cache: %s", reason)
+
+
+def _unsupported_layers(network: Network, max_context: int) -> str | None:
+    """What short sequences would not show."""
+    window = getattr(network.config, "sliding_window", None)
+    kinds = set(getattr(network.config, "layer_types", None) or ["sliding_attention" if window else "full_attention"])
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        return f"the model has {min(others)} layers, which a mask cannot keep apart"
+    if "sliding_attention" in kinds and window and window < max_context:
+        return f"the model's attention slides; set agent.max_context to {window} or less for the fast path"
+    return None
+
+
+async def _disagreement(network: Network, memory: MemorySettings) -> str | None:
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 64, 64, 3), dtype=np.uint8)
+    sights = list(pixels) if network.chat.sees else ["A lake.", "A room."]
+    sampling = Sampling(max_tokens=3, temperature=1.0)
+    network.fast = True
+    sampler = Sampler(network, memory)
+
+    async def converse(seed: int) -> Trace:
+        messages = [Message("user", Observation("Look.", sights[0], "Now what?" * seed))]
+        first = await sampler.reply(Request(messages, sampling, seed, continues=True))
+        messages += [Message("assistant", Observation(first.text), first.trace), Message("user", Observation(sights[1]))]
+        trace = (await sampler.reply(Request(messages, sampling, seed))).trace
+        assert trace is not None
+        return trace
+
+    traces = await asyncio.gather(converse(1), converse(2))
+    samples = [Sample(trace.tokens, np.arange(len(trace.context), len(trace.tokens))) for trace in traces]
+    sampled = torch.tensor([logprob for trace in traces for logprob in trace.logprobs])
+    packed = logprobs(network, samples, memory.train_tokens, sampling.temperature)
+    network.fast = False
+    plain = logprobs(network, samples, memory.train_tokens, sampling.temperature)
+    gaps = torch.cat([sampled - plain, packed - plain]).abs()
+    return f"their log-probabilities differ by up to {gaps.max():.2g}" if parity_is_lost(gaps, network.dtype) else None

@@ -1,0 +1,80 @@
+"""Images to the features that fill their placeholder tokens, with a cache."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from worldloop.episode import Picture
+from worldloop.models.chat import Chat
+from worldloop.models.lru import LRU
+
+TOKEN_TYPE_KEYS = ("mm_token_type_ids", "token_type_ids")
+_TEXT_KEYS = ("input_ids", "attention_mask", *TOKEN_TYPE_KEYS)
+_GPU_BATCH = 32
+
+Tensors = dict[str, Tensor]
+
+
+def pixel_inputs(processed: Tensors) -> Tensors:
+    """The part of a processor's output that is about the images."""
+    return {key: value for key, value in processed.items() if key not in _TEXT_KEYS}
+
+
+class ImageEncoder:
+    """Caches features while the tower is frozen. While it is trained, only the processed pixels can be kept."""
+
+    def __init__(self, model: Any, chat: Chat, frozen: bool, cache_bytes: int) -> None:
+        self.frozen, self.cache_bytes = frozen, cache_bytes
+        self._model, self._chat = model, chat
+        self._cache: LRU[Tensors] = LRU(cache_bytes, lambda tensors: sum(value.nbytes for value in tensors.values()))
+        self._grids: dict[tuple[int, int], Tensor] = {}
+
+    def grid(self, picture: Picture) -> Tensor:
+        """[1, 3]: the picture's patches in time, height and width, for multimodal positions."""
+        if (size := picture.image.size) not in self._grids:
+            self._grids[size] = self._chat.process_images([[picture.image]])["image_grid_thw"]
+        return self._grids[size]
+
+    def outputs(self, pictures: Sequence[Picture], tokens: Tensor) -> Any:
+        """The tower's output for `tokens`, which index the placeholder tokens of `pictures`, laid end to end."""
+        if self.frozen:
+            table = torch.cat([cached["features"] for cached in self._cached(pictures)], dim=1)
+        else:
+            runs = itertools.groupby(zip(pictures, self._cached(pictures), strict=True), lambda pair: pair[0].image.size)
+            table = torch.cat([self._encode([pixels for _, pixels in run]) for _, run in runs], dim=1)
+        first, *deeper = table.index_select(1, tokens)
+        output = BaseModelOutputWithPooling(pooler_output=[first])
+        output.deepstack_features = [[layer] for layer in deeper]
+        return output
+
+    def _cached(self, pictures: Sequence[Picture]) -> list[Tensors]:
+        found = {picture: cached for picture in pictures if (cached := self._cache.get(picture.digest))}
+        missing = sorted((picture for picture in pictures if picture not in found), key=lambda p: p.image.size)
+        # On a CPU, cached features must not depend on the batch that made them, or a resumed run would drift.
+        limit = len(missing) if not self.frozen else _GPU_BATCH if self._model.device.type == "cuda" else 1
+        for _, run in itertools.groupby(missing, lambda picture: picture.image.size):
+            while batch := list(itertools.islice(run, limit)):
+                for picture, tensors in zip(batch, self._prepare(batch), strict=True):
+                    found[picture] = {key: value.clone() for key, value in tensors.items()}
+                    self._cache.put(picture.digest, found[picture])
+        return [found[picture] for picture in pictures]
+
+    def _prepare(self, pictures: Sequence[Picture]) -> list[Tensors]:
+        """What to cache for pictures of one size, each of which has an equal share of every tensor."""
+        pixels = pixel_inputs(self._chat.process_images([[picture.image] for picture in pictures]))
+        if self.frozen:
+            with torch.no_grad():
+                return [{"features": share} for share in self._encode([pixels]).chunk(len(pictures), dim=1)]
+        shares = zip(*(value.chunk(len(pictures)) for value in pixels.values()), strict=True)
+        return [dict(zip(pixels, share, strict=True)) for share in shares]
+
+    def _encode(self, pixels: Sequence[Tensors]) -> Tensor:
+        """[depths, tokens, width]. Qwen3-VL feeds features in at several depths; most models at one."""
+        inputs = {key: torch.cat([one[key] for one in pixels]).to(self._model.device) for key in pixels[0]}
+        output = self._model.base_model.get_image_features(**inputs, return_dict=True)
+        depths = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return torch.stack([(depth if isinstance(depth, Tensor) else torch.cat(depth)).flatten(0, -2) for depth in depths])

@@ -1,0 +1,124 @@
+"""Rewards for how an agent reasons: format, the WorldModeling Reward and the repetition penalty."""
+
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from worldloop.episode import Episode, Representation, State
+from worldloop.reasoning.strategies import Parsed, Strategy
+
+Shaping = Literal["penalty", "mean", "bonus"]
+TurnParts = dict[str, float]
+
+STATEMENT_FIELDS = {"state": "observation", "prediction": "prediction"}
+"""The name of each statement's accuracy and reward, and the field of the reply that holds it."""
+
+
+def statement_accuracy(
+    strategy: Strategy, parsed: Parsed, before: State | None, after: State | None, representation: Representation
+) -> dict[str, float]:
+    """I(stated state, s_t) and I(predicted state, s_t+1), where the strategy asks for them. 0 if malformed."""
+    truths = {"state": before, "prediction": after}
+    return {
+        name: float(truth.score(parsed.fields[field], representation)) if parsed.well_formed else 0.0
+        for name, field in STATEMENT_FIELDS.items()
+        if field in strategy.fields and (truth := truths[name]) is not None
+    }
+
+
+def shape(scores: Sequence[float], weight: float, shaping: Shaping) -> list[float]:
+    """What each turn is paid for its score in [0, 1]. Only `bonus` makes a longer episode worth more."""
+    if shaping == "penalty":
+        return [weight * (score - 1) for score in scores]
+    if shaping == "mean":
+        return [weight * score / len(scores) for score in scores]
+    return [weight * score for score in scores]
+
+
+class Reward(ABC):
+    """A group of finished episodes in; named parts for each turn of each episode out."""
+
+    @abstractmethod
+    async def __call__(self, group: Sequence[Episode]) -> list[list[TurnParts]]: ...
+
+    def state_dict(self) -> Any:
+        """What to checkpoint, as JSON data."""
+        return None
+
+    def load_state_dict(self, state: Any) -> None:  # noqa: B027
+        """Takes back what `state_dict` gave."""
+
+
+@dataclass(frozen=True)
+class FormatReward(Reward):
+    """Pays for a well-formed reply whose actions were all valid."""
+
+    weight: float
+    shaping: Shaping
+
+    async def __call__(self, group: Sequence[Episode]) -> list[list[TurnParts]]:
+        scores = [[float(turn.well_formed and turn.valid) for turn in episode.turns] for episode in group]
+        return [[{"format": paid} for paid in shape(row, self.weight, self.shaping)] for row in scores]
+
+
+@dataclass(frozen=True)
+class WorldModelingReward(Reward):
+    """Pays for the accuracy of one statement: the `state` that the agent saw, or its `prediction`."""
+
+    statement: str
+    weight: float
+    shaping: Shaping
+
+    async def __call__(self, group: Sequence[Episode]) -> list[list[TurnParts]]:
+        scores = [[turn.accuracy[self.statement] for turn in episode.turns] for episode in group]
+        return [[{self.statement: paid} for paid in shape(row, self.weight, self.shaping)] for row in scores]
+
+
+class RepetitionPenalty(Reward):
+    """Charges for a statement that scores under 0.7 and is among the 5 most frequent of the last `window`."""
+
+    MOST_FREQUENT = 5
+    THRESHOLD = 0.7
+
+    def __init__(self, weight: float, window: int) -> None:
+        self.weight = weight
+        self.window = window
+        self.load_state_dict({})
+
+    async def __call__(self, group: Sequence[Episode]) -> list[list[TurnParts]]:
+        parts = [[{"repetition": 0.0} for _ in episode.turns] for episode in group]
+        for name, field in STATEMENT_FIELDS.items():
+            said = [
+                (" ".join(turn.fields[field].lower().split()), turn.accuracy[name], part)
+                for episode, episode_parts in zip(group, parts, strict=True)
+                for turn, part in zip(episode.turns, episode_parts, strict=True)
+                if turn.well_formed and name in turn.accuracy
+            ]
+            self._recent[name].extend(statement for statement, _, _ in said)
+            frequent = Counter(self._recent[name]).most_common(self.MOST_FREQUENT)
+            stock = {statement for statement, count in frequent if count > 1}
+            for statement, accuracy, part in said:
+                if statement in stock and accuracy < self.THRESHOLD:
+                    part["repetition"] -= self.weight
+        return parts
+
+    def state_dict(self) -> dict[str, list[str]]:
+        return {name: list(statements) for name, statements in self._recent.items()}
+
+    def load_state_dict(self, state: Mapping[str, Sequence[str]]) -> None:
+        self._recent = {name: deque(state.get(name, ()), maxlen=self.window) for name in STATEMENT_FIELDS}
+
+
+async def pay(group: Sequence[Episode], rewards: Sequence[Reward]) -> list[Episode]:
+    """The episodes, with every reward's parts added to their turns."""
+    parts = [[dict(turn.rewards) for turn in episode.turns] for episode in group]
+    for reward in rewards:
+        for episode_parts, added in zip(parts, await reward(group), strict=True):
+            for turn_parts, more in zip(episode_parts, added, strict=True):
+                turn_parts.update(more)
+    return [
+        replace(episode, turns=tuple(replace(turn, rewards=paid) for turn, paid in zip(episode.turns, row, strict=True)))
+        for episode, row in zip(group, parts, strict=True)
+    ]

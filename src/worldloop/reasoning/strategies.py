@@ -1,0 +1,105 @@
+"""Reasoning strategies: what a reply must look like, and how it is read."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+from worldloop.episode import Reply
+from worldloop.reasoning.prompt_files import prompt
+
+_TAG = re.compile(r"(</?(?:think|observation|reasoning|prediction|answer)>)")
+_EMPTY_THOUGHT = re.compile(r"\A\s*<think>\s*</think>")
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """A reply's fields by name. The actions are in `answer`."""
+
+    fields: Mapping[str, str]
+    well_formed: bool
+
+
+class Strategy(Protocol):
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The names of the parts of a reply, `answer` last."""
+
+    def instructions(self, actions_per_turn: int, separator: str) -> str:
+        """What to tell the agent about the format."""
+
+    def parse(self, reply: Reply) -> Parsed:
+        """Reads whatever fields the reply has."""
+
+    def write(self, fields: Mapping[str, str]) -> str:
+        """A well-formed reply with these fields."""
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """A strategy whose replies are `form`, with text in place of each `{field}`."""
+
+    form: str
+
+    @cached_property
+    def fields(self) -> tuple[str, ...]:
+        return tuple(re.findall(r"\{(\w+)\}", self.form))
+
+    def instructions(self, actions_per_turn: int, separator: str) -> str:
+        answer = "answer" if actions_per_turn == 1 else "answers"
+        return "\n".join(
+            [
+                prompt("reasoning", "format", form=self.write(dict.fromkeys(self.fields, "..."))),
+                *(prompt("reasoning", name) for name in self.fields[:-1]),
+                prompt("reasoning", answer, count=actions_per_turn, separator=separator),
+            ]
+        )
+
+    def write(self, fields: Mapping[str, str]) -> str:
+        return self.form.format(**fields)
+
+    def parse(self, reply: Reply) -> Parsed:
+        whole = reply.prefill + reply.text
+        # A template may open a thought for the model to finish, or write an empty one that it cannot take back.
+        readings = [whole, _EMPTY_THOUGHT.sub("", whole), reply.text] if reply.prefill else [whole]
+        for reading in readings:
+            if (fields := self._match(reading)) is not None:
+                return Parsed(fields, well_formed=True)
+        found = {name: text for name in self.fields if (text := _last_block(whole, name)) is not None}
+        return Parsed(found, well_formed=False)
+
+    def _match(self, text: str) -> dict[str, str] | None:
+        expected, pieces = _TAG.split(self.form), _TAG.split(text)
+        if pieces[1::2] != expected[1::2]:
+            return None
+        between = list(zip(expected[::2], pieces[::2], strict=True))
+        if any(piece.strip() for slot, piece in between if not slot):
+            return None
+        return {slot.strip("{}"): piece.strip() for slot, piece in between if slot}
+
+
+def _last_block(text: str, name: str) -> str | None:
+    before, closed, _ = text.rpartition(f"</{name}>")
+    _, opened, content = before.rpartition(f"<{name}>")
+    return content.strip() if opened and closed else None
+
+
+def split_actions(answer: str, actions_per_turn: int, separator: str) -> tuple[str, ...]:
+    """The actions in an answer. Those past the turn's limit are dropped; with a limit of 1 it is never split."""
+    pieces = [answer] if actions_per_turn == 1 else answer.split(separator)
+    return tuple(piece.strip() for piece in pieces if piece.strip())[:actions_per_turn]
+
+
+_OBSERVATION = "<observation>{observation}</observation>"
+_REASONING = "<reasoning>{reasoning}</reasoning>"
+_PREDICTION = "<prediction>{prediction}</prediction>"
+_ANSWER = "<answer>{answer}</answer>"
+
+STRATEGIES: Mapping[str, Strategy] = {
+    "no_think": Tagged(_ANSWER),
+    "free_think": Tagged("<think>{think}</think>" + _ANSWER),
+    "state_estimation": Tagged(f"<think>{_OBSERVATION}{_REASONING}</think>{_ANSWER}"),
+    "transition_modeling": Tagged(f"<think>{_REASONING}{_PREDICTION}</think>{_ANSWER}"),
+    "world_modeling": Tagged(f"<think>{_OBSERVATION}{_REASONING}{_PREDICTION}</think>{_ANSWER}"),
+}

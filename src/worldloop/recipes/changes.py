@@ -1,0 +1,43 @@
+"""What differs between two recipes, and which differences a resumed run accepts."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from worldloop.recipes.schema import Recipe
+
+_MAY_CHANGE = re.compile(
+    r"stages\.\d+\.steps|memory\..*|logging\..*|evaluation\.every|model\.device|envs\.\d+\.timeout|max_failure_share"
+)
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: Any
+    new: Any
+
+    @property
+    def allowed(self) -> bool:
+        return _MAY_CHANGE.fullmatch(self.key) is not None
+
+    def __str__(self) -> str:
+        return f"{self.key} was {self.old} and is now {self.new}"
+
+
+def changes_between(old: Recipe, new: Recipe) -> list[Change]:
+    return list(_differences(old.model_dump(mode="json"), new.model_dump(mode="json"), ""))
+
+
+def _differences(old: Any, new: Any, key: str) -> Iterator[Change]:
+    if isinstance(old, list) and isinstance(new, list):
+        if len(old) != len(new):
+            yield Change(f"the length of {key}", len(old), len(new))
+            return
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield Change(key, old, new)

@@ -1,0 +1,45 @@
+# A tiny VLM learns FrozenLake from pixels, with world-model reasoning. Minutes on a CPU, with no download.
+seed: 0
+model: nano
+envs:
+  - name: frozenlake
+    options: {tile: 32}
+agent:
+  strategy: world_modeling
+  representation: natural
+  context: turn
+  max_tokens: 48
+  temperature: 1.0
+rewards:
+  task: 0.1
+  format: 0.05
+  state: 0.1
+  prediction: 0.1
+  repetition: 0.01
+stages:
+  # True statements around random moves: it teaches the format, sight and physics, and nothing about winning.
+  - name: warm_start
+    kind: sft
+    expert_share: 0.0
+    steps: 800
+    tasks: 16
+    lr: 2e-3
+    warmup: 20
+    lr_decay: 0.9
+  - name: rl
+    kind: rl
+    steps: 150
+    tasks: 128
+    minibatch: 32
+    lr: 3e-4
+    warmup: 5
+    lr_decay: 0.8
+    algorithm:
+      name: bi_level_ppo
+      gamma_turn: 0.9
+      entropy: 0.005
+evaluation:
+  episodes: 500
+  untrained: false
+  every: 50
+  validation_episodes: 128

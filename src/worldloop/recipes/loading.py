@@ -1,0 +1,108 @@
+"""From a name or a file, and `key=value` overrides, to a validated recipe."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from worldloop.envs.loading import anchor
+from worldloop.errors import UsageError, suggest
+from worldloop.recipes.schema import NANO, Recipe
+from worldloop.recipes.validation import validate
+from worldloop.recipes.yaml_reader import MAX_BYTES, MAX_DEPTH, KeyPath, read_yaml
+
+
+def built_in_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+
+
+def find_recipe(source: str | Path) -> Path:
+    built_in = built_in_recipes()
+    if str(source) in built_in:
+        return built_in[str(source)]
+    path = Path(source).expanduser()
+    if path.is_dir():
+        raise UsageError(f"{source} is a folder; name a recipe file, such as {path / 'recipe.yaml'}")
+    if not path.exists():
+        raise UsageError(f'no recipe or file is named "{source}"; {suggest(str(source), built_in)}')
+    return path
+
+
+def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """A built-in recipe or a YAML file, with overrides such as `seed=1` and `stages.rl.lr=1e-4`."""
+    path = find_recipe(source)
+    try:
+        with path.open("rb") as file:
+            document = read_yaml(file.read(MAX_BYTES + 1), str(source))
+    except OSError as error:
+        raise UsageError(f"cannot read {source}: {error.strerror}") from None
+    if not isinstance(document.data, dict):
+        raise UsageError(f"{source}: a recipe needs the keys model, envs and stages; `worldloop list demo` shows one")
+    try:
+        # The copy parts whatever YAML aliases joined, so that an override changes one place.
+        data = json.loads(json.dumps(document.data))
+    except TypeError as error:
+        raise UsageError(f"{source}: put quotes around dates and the like: {error}") from None
+    overridden = {_override(data, override): override for override in overrides}
+
+    def where(key: KeyPath) -> str:
+        for changed, override in reversed(overridden.items()):
+            if key and (key[: len(changed)] == changed or (key not in document.lines and changed[: len(key)] == key)):
+                return override
+        known = next((key[:end] for end in range(len(key), 0, -1) if key[:end] in document.lines), None)
+        return f"{source}:{document.lines[known]}" if known else str(source)
+
+    return _anchored(validate(Recipe, data, where), path.parent)
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def split_assignment(text: str) -> tuple[str, Any]:
+    """The key and the YAML value of `key=value`."""
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise UsageError(f'"{text}" is not of the form key=value')
+    return key.strip(), read_yaml(value, text).data
+
+
+def _override(data: Any, override: str) -> KeyPath:
+    """Applies one override in place, and gives the path that it set."""
+    dotted, value = split_assignment(override)
+    names = dotted.split(".")
+    if len(names) > MAX_DEPTH:
+        raise UsageError(f"{override[:80]}: nested deeper than {MAX_DEPTH} levels")
+    path: list[str | int] = []
+    for depth, name in enumerate(names, start=1):
+        key = _index_in(data, name, override) if isinstance(data, list) else name
+        path.append(key)
+        child = data[key] if isinstance(data, list) else data.get(key)
+        if depth == len(names):
+            data[key] = value
+        elif child is None or isinstance(child, str):
+            data[key] = {} if child is None else {"name": child}
+        elif not isinstance(child, dict | list):
+            raise UsageError(f"{override}: {'.'.join(names[:depth])} is a single value, with no keys inside it")
+        data = data[key]
+    return tuple(path)
+
+
+def _index_in(items: list[Any], name: str, override: str) -> int:
+    names = [str(item.get("name") or item.get("kind") if isinstance(item, dict) else item) for item in items]
+    if name in names:
+        return names.index(name)
+    if name.isdecimal() and int(name) < len(items):
+        return int(name)
+    raise UsageError(f'{override}: the list has no item "{name}"; {suggest(name, names)}')
+
+
+def _anchored(recipe: Recipe, folder: Path) -> Recipe:
+    """With absolute paths, so that a run can be resumed and scored from any folder."""
+    envs = [env.model_copy(update={"name": anchor(env.name, folder)}) for env in recipe.envs]
+    name = recipe.model.name
+    places = [] if name == NANO else [base / Path(name).expanduser() for base in (folder, Path.cwd())]
+    found = next((str(place.resolve()) for place in places if place.is_dir()), name)
+    return recipe.model_copy(update={"envs": envs, "model": recipe.model.model_copy(update={"name": found})})

@@ -1,0 +1,331 @@
+"""Every setting of a recipe. The docstrings are the reference in docs/recipes.md."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from worldloop.algorithms.presets import PRESETS
+from worldloop.envs.handle import DEFAULT_TIMEOUT, EnvSpec
+from worldloop.episode import Representation
+from worldloop.errors import suggest
+from worldloop.reasoning.rewards import STATEMENT_FIELDS, Shaping
+from worldloop.reasoning.strategies import STRATEGIES
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+NANO = "nano"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Named(Section):
+    """A section that may be written as its name alone."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, data: Any) -> Any:
+        return cls._complete({"name": data} if isinstance(data, str) else data)
+
+    @classmethod
+    def _complete(cls, data: Any) -> Any:
+        return data
+
+
+class LoraSettings(Section):
+    rank: Count = 16
+    """Rank of the adapter on each linear layer that is not frozen."""
+    alpha: Positive = 32.0
+    """The adapter's output is scaled by alpha / rank."""
+
+
+class NanoSettings(Section):
+    width: Annotated[int, Field(ge=32, multiple_of=32)] = 96
+    """Hidden size of the text model, with one attention head per 32."""
+    layers: Count = 3
+    """Layers of the text model. The vision tower has one."""
+    patches: Count = 4
+    """An image becomes `patches` by `patches` tokens. Match it to the board's size."""
+    patch_pixels: Count = 8
+    """The side of a patch, after the image is scaled."""
+
+
+class ModelSettings(Named):
+    name: str
+    """A hub id, a folder, or `nano`."""
+    device: str = "auto"
+    """`cpu`, `cuda` or `cuda:N`. `auto` takes CUDA if there is one."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The type to compute in. `auto` is bfloat16 on CUDA and float32 on a CPU. Trained weights stay float32."""
+    lora: LoraSettings | None = None
+    """Train an adapter. Without one, the weights themselves are trained."""
+    freeze_vision: bool | None = None
+    """Leave the vision tower and its projector alone. By default, true except for `nano`."""
+    processor: dict[str, Any] = {}
+    """Arguments for the model's processor, such as `do_image_splitting: false`."""
+    fast: bool = True
+    """Reuse KV, share prefixes and cache images, if a start-up check agrees with the plain path."""
+    nano: NanoSettings = NanoSettings()
+    """The shape of `nano`."""
+
+
+class EnvSettings(Named):
+    name: str
+    """A built-in name, `path/to/file.py:Class` or `package.module:Class`."""
+    options: dict[str, Any] = {}
+    """Arguments for the class."""
+    weight: Positive = 1.0
+    """Training tasks are drawn in proportion to it."""
+    max_turns: Count | None = None
+    """Replaces the environment's own limit on turns."""
+    actions_per_turn: Count | None = None
+    """Replaces the environment's own limit on actions in a reply."""
+    timeout: Positive = DEFAULT_TIMEOUT
+    """Seconds that one call may take before its episode fails."""
+
+    def spec(self, label: str = "") -> EnvSpec:
+        return EnvSpec(label=label, **dict(self))
+
+
+class AgentSettings(Section):
+    strategy: str = "world_modeling"
+    """`no_think`, `free_think`, `state_estimation`, `transition_modeling` or `world_modeling`."""
+    representation: Representation = "natural"
+    """How states are written: `natural`, `symbolic` or `structured`."""
+    context: Literal["history", "turn"] = "history"
+    """`history` keeps the whole episode in one sequence. `turn` shows the instructions and the latest observations."""
+    window: Count = 1
+    """How many observations `turn` shows."""
+    max_tokens: Count = 200
+    """Tokens in a reply. A longer one is cut, and counted."""
+    max_context: Count | None = None
+    """Tokens in a sequence, if fewer than the model allows. An episode ends before an observation that does not fit."""
+    temperature: Weight = 0.7
+    """Sampling temperature. 0 is greedy, which cannot be used for RL."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens that hold this much probability."""
+    top_k: Count | None = None
+    """Sample from this many likeliest tokens."""
+
+    @field_validator("strategy")
+    @classmethod
+    def _known_strategy(cls, name: str) -> str:
+        if name not in STRATEGIES:
+            raise ValueError(f'unknown strategy "{name}"; {suggest(name, STRATEGIES)}')
+        return name
+
+
+class RewardSettings(Section):
+    task: Weight = 1.0
+    """Multiplies the environment's own reward."""
+    format: Weight = 0.0
+    """For a well-formed reply whose actions are valid."""
+    state: Weight = 0.0
+    """WorldModeling Reward for the stated state."""
+    prediction: Weight = 0.0
+    """WorldModeling Reward for the predicted state."""
+    shaping: Shaping = "penalty"
+    """How those three pay a score I: `penalty` is weight * (I - 1), `bonus` weight * I, `mean` weight * I / turns."""
+    repetition: Weight = 0.0
+    """Charged for a wrong statement that is among the 5 most frequent."""
+    repetition_window: Count = 1000
+    """How many recent statements of each kind are counted."""
+
+
+class AlgorithmSettings(Named):
+    name: str = "bi_level_ppo"
+    """The preset: `ppo`, `turn_ppo`, `bi_level_ppo` or `grpo`. The keys below override its parts."""
+    advantage: Literal["masked_gae", "turn_gae", "bi_level_gae", "group"]
+    """The estimator: `masked_gae`, `turn_gae`, `bi_level_gae`, or `group`, which needs no critic."""
+    reward_at: Literal["turn", "episode"] = "turn"
+    """Put each `turn`'s reward on its last token, or the `episode`'s whole reward on its last token."""
+    gamma_token: Share = 1.0
+    """Discount from token to token."""
+    gamma_turn: Share = 0.95
+    """Discount from turn to turn."""
+    lam_token: Share = 1.0
+    """GAE's lambda from token to token."""
+    lam_turn: Share = 1.0
+    """GAE's lambda from turn to turn."""
+    turn_value: Literal["last", "first"] = "last"
+    """Take a turn's value at the reply's `last` or `first` token. `turn_ppo` sets `first`."""
+    whiten: bool = True
+    """Standardise advantages over the step's reply tokens. `grpo` sets false."""
+    clip_low: Share = 0.2
+    """The ratio is clipped below at 1 - `clip_low`."""
+    clip_high: Weight = 0.2
+    """The ratio is clipped above at 1 + `clip_high`."""
+    average: Literal["token", "episode"] = "token"
+    """Average the loss over each `token`, or within each `episode` first. `grpo` sets `episode`."""
+    entropy: Weight = 0.0
+    """Weight of the entropy bonus."""
+    kl: Weight = 0.0
+    """Weight of the KL to the reference, which is the policy at the start of the stage."""
+    kl_in: Literal["reward", "loss"] = "reward"
+    """Charge the KL in the `reward` or in the `loss`. `grpo` sets `loss`."""
+    critic: Literal["head", "model"] = "head"
+    """A value `head` on the policy, or a second `model` that starts as a copy of it."""
+    critic_lr: Positive | None = None
+    """The critic's learning rate, if not the stage's."""
+    value_weight: Positive = 1.0
+    """Weight of the value loss."""
+    value_clip: Positive = 0.5
+    """How far a value may move within a step before its loss is clipped."""
+
+    @classmethod
+    def _complete(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        name = str(data.get("name", cls.model_fields["name"].default))
+        if name not in PRESETS:
+            raise ValueError(f'unknown algorithm "{name}"; {suggest(name, PRESETS)}')
+        return {**PRESETS[name].parts, **data}
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage != "group"
+
+
+class Stage(Section):
+    kind: Literal["sft", "rl"]
+    """`sft` learns from scripted demonstrations; `rl` from the model's own play."""
+    name: str = ""
+    """For logs and overrides. By default, its kind."""
+    steps: Whole
+    """Steps to take. 0 skips the stage."""
+    tasks: Count = 32
+    """Tasks drawn at each step."""
+    group_size: Count = 1
+    """Episodes of each task."""
+    minibatch: Count | None = None
+    """Episodes in each optimiser update. By default, all of the step's."""
+    epochs: Count = 1
+    """Passes over each step's episodes."""
+    lr: Positive
+    """AdamW's learning rate."""
+    warmup: Whole = 0
+    """Steps over which the learning rate rises from 0."""
+    lr_decay: Share = 0.0
+    """The share of the learning rate that is lost, linearly, by the last step."""
+    weight_decay: Weight = 0.0
+    """AdamW's weight decay."""
+    grad_clip: Positive = 1.0
+    """The largest gradient norm."""
+    expert_share: Share = 1.0
+    """`sft` only: the share of turns that the expert plays. The rest are random. Statements are always true."""
+    algorithm: AlgorithmSettings | None = None
+    """`rl` only. By default, `bi_level_ppo`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or data.get("kind") not in ("sft", "rl"):
+            return data
+        algorithm = data.get("algorithm") or ({} if data["kind"] == "rl" else None)
+        return {**data, "name": data.get("name") or data["kind"], "algorithm": algorithm}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.kind == "sft" and self.algorithm:
+            raise ValueError("an sft stage takes no algorithm; remove it, or set kind to rl")
+        if self.kind == "rl" and self.expert_share != 1:
+            raise ValueError("an rl stage takes no expert_share; remove it, or set kind to sft")
+        if self.algorithm and not self.algorithm.has_critic and self.group_size < 2:
+            raise ValueError(f"{self.algorithm.name} compares episodes of one task; set group_size to 2 or more")
+        return self
+
+
+class EvaluationSettings(Section):
+    episodes: Count = 200
+    """Test tasks of each environment, played after each stage."""
+    untrained: bool = True
+    """Also play them before the first stage."""
+    greedy: bool = True
+    """Also play them greedily, before RL and at the end."""
+    every: Whole = 50
+    """Steps between validations. 0 turns them off."""
+    validation_episodes: Count = 64
+    """Validation tasks of each environment."""
+
+
+class MemorySettings(Section):
+    train_tokens: Count = 4096
+    """Tokens in a micro-batch of the learner. It never changes the gradient."""
+    sample_tokens: Count = 32768
+    """Tokens, context included, in a batch of the sampler."""
+    cache_tokens: Count = 65536
+    """Tokens of KV that are kept from turn to turn. Past this, the cache starts afresh."""
+    image_cache_mb: Whole = 256
+    """Megabytes of encoded images to keep."""
+    concurrency: Count = 256
+    """Episodes in play at once."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass."""
+
+
+class LoggingSettings(Section):
+    checkpoint_every: Count = 50
+    """Steps between checkpoints. Each validation and each stage's end also saves one."""
+    keep_checkpoints: Count = 2
+    """How many of the latest to keep, beside the best."""
+    sample_episodes: Whole = 8
+    """Episodes stored from each validation and test, and from training at each checkpoint."""
+    max_episodes: Whole = 400
+    """Episodes stored in all. Past this, they are thinned evenly over the run."""
+
+
+class Recipe(Section):
+    version: Literal[1] = 1
+    """The format's version."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Seeds new weights, the order of training tasks and sampling."""
+    model: ModelSettings
+    """The model to train."""
+    envs: Annotated[list[EnvSettings], Field(min_length=1)]
+    """The environments to mix."""
+    agent: AgentSettings = AgentSettings()
+    """How the model is prompted and sampled."""
+    rewards: RewardSettings = RewardSettings()
+    """What RL pays for."""
+    stages: Annotated[list[Stage], Field(min_length=1)]
+    """What to do, in order."""
+    evaluation: EvaluationSettings = EvaluationSettings()
+    """Held-out scores."""
+    memory: MemorySettings = MemorySettings()
+    """Budgets."""
+    logging: LoggingSettings = LoggingSettings()
+    """What the run folder keeps."""
+    max_failure_share: Share = 0.25
+    """The run saves and stops when more than this share of a step's episodes fail."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name, field in STATEMENT_FIELDS.items():
+            if getattr(self.rewards, name) and field not in STRATEGIES[self.agent.strategy].fields:
+                raise ValueError(
+                    f"rewards.{name} pays for <{field}>, which the strategy {self.agent.strategy} does not write; "
+                    f"set rewards.{name}=0 or change agent.strategy"
+                )
+        if self.rewards.repetition and not (self.rewards.state or self.rewards.prediction):
+            raise ValueError("rewards.repetition needs rewards.state or rewards.prediction; set rewards.repetition=0")
+        if self.agent.temperature == 0 and any(stage.kind == "rl" for stage in self.stages):
+            raise ValueError("RL has to sample; set agent.temperature above 0")
+        names = [stage.name for stage in self.stages]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f'two stages are named "{repeated}"; give each a name of its own')
+        return self
+
+    def env_specs(self) -> list[EnvSpec]:
+        """The environments, with a number in the label of any whose name recurs."""
+        labels = [env.spec().label for env in self.envs]
+        return [
+            env.spec(label if labels.count(label) == 1 else f"{label}-{index + 1}")
+            for index, (env, label) in enumerate(zip(self.envs, labels, strict=True))
+        ]

@@ -1,0 +1,74 @@
+"""Validates settings, and words the first mistake for the person who made it."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from worldloop.errors import UsageError, suggest
+from worldloop.recipes.yaml_reader import KeyPath
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+_EXPECTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "list_type": "a list",
+    "dict_type": "keys with values",
+    "model_type": "keys with values",
+    "too_short": "a list of one item or more",
+}
+
+
+def validate(section: type[Settings], data: Any, where: Callable[[KeyPath], str]) -> Settings:
+    """`where` names the place at which a key was set."""
+    try:
+        return section.model_validate(data)
+    except ValidationError as failure:
+        # A misspelt key also shows as a missing one, and the misspelling is the cause.
+        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        raise UsageError(f"{where(error['loc'])}: {_explain(section, error)}") from None
+
+
+def _explain(root: type[BaseModel], error: ErrorDetails) -> str:
+    path = error["loc"]
+    key = ".".join(map(str, path))
+    if error["type"] in ("extra_forbidden", "invalid_key"):
+        name, known = str(path[-1]), _section_at(root, path[:-1]).model_fields
+        if homes := [home for home in _all_keys(root) if home.split(".")[-1] == name]:
+            return f'unknown key "{name}" here; did you mean {" or ".join(homes)}?'
+        return f'unknown key "{name}"; {suggest(name, known)}'
+    if error["type"] == "missing":
+        return f'"{key}" is missing; add it'
+    if error["type"] == "value_error":
+        return error["msg"].removeprefix("Value error, ")
+    if path == ("version",):
+        return f"format version {error['input']!r} is not one that this release reads; upgrade worldloop"
+    expected = _EXPECTED.get(error["type"]) or re.sub(r"^\w+ should be ", "", error["msg"])
+    given = "empty" if error["input"] is None else repr(error["input"])[:60]
+    return f"{key or 'a recipe'} must be {expected}, not {given}"
+
+
+def _inner_section(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_inner_section, get_args(annotation))), None)
+
+
+def _section_at(section: type[BaseModel], path: KeyPath) -> type[BaseModel]:
+    for key in path:
+        if isinstance(key, str):
+            section = _inner_section(section.model_fields[key].annotation) or section
+    return section
+
+
+def _all_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        if inner := _inner_section(field.annotation):
+            item = ".N" if getattr(field.annotation, "__origin__", None) is list else ""
+            yield from _all_keys(inner, f"{prefix}{name}{item}.")

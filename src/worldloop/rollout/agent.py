@@ -1,0 +1,53 @@
+"""What a model is shown at each turn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from worldloop.envs.handle import EnvHandle
+from worldloop.episode import Message, Observation, Representation, State, Turn
+from worldloop.models.base import Sampling
+from worldloop.reasoning.rewards import STATEMENT_FIELDS
+from worldloop.reasoning.strategies import STRATEGIES, Strategy
+from worldloop.recipes.schema import AgentSettings
+
+
+@dataclass(frozen=True)
+class Agent:
+    """How a model plays. With a `window`, each turn stands alone with that many observations."""
+
+    strategy: Strategy
+    representation: Representation
+    window: int | None
+    sampling: Sampling
+
+    @classmethod
+    def from_settings(cls, settings: AgentSettings) -> "Agent":
+        return cls(
+            STRATEGIES[settings.strategy],
+            settings.representation,
+            settings.window if settings.context == "turn" else None,
+            Sampling(settings.max_tokens, settings.temperature, settings.top_p, settings.top_k, settings.max_context),
+        )
+
+    def greedy(self) -> "Agent":
+        return replace(self, sampling=replace(self.sampling, temperature=0.0))
+
+    @property
+    def makes_statements(self) -> bool:
+        return any(field in self.strategy.fields for field in STATEMENT_FIELDS.values())
+
+    def instructions(self, handle: EnvHandle, state: State | None) -> str:
+        parts = [handle.env.instructions, self.strategy.instructions(handle.actions_per_turn, handle.env.separator)]
+        if state is not None and self.makes_statements:
+            parts.append(handle.guard("State.guide", lambda: state.guide(self.representation)))
+        return "\n".join(part.strip() for part in parts if part.strip())
+
+    def messages(self, instructions: str, turns: Sequence[Turn], observation: Observation) -> list[Message]:
+        messages = [Message("system", Observation(instructions))]
+        if self.window is not None:
+            latest = [*(turn.observation for turn in turns), observation][-self.window :]
+            return [*messages, Message("user", Observation(*(part for seen in latest for part in seen.parts)))]
+        for turn in turns:
+            messages.append(Message("user", turn.observation))
+            messages.append(Message("assistant", Observation(turn.reply.text), turn.reply.trace))
+        return [*messages, Message("user", observation)]

@@ -1,0 +1,172 @@
+"""The one rollout loop."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from worldloop.envs.handle import EnvHandle
+from worldloop.envs.pool import EnvPool
+from worldloop.envs.tasks import Task
+from worldloop.episode import Ending, Episode, Observation, Reply, State, Step, Trace, Turn, derive_seed
+from worldloop.errors import ContextFull, EnvError, UsageError
+from worldloop.models.base import Model, Request
+from worldloop.reasoning.rewards import statement_accuracy
+from worldloop.reasoning.strategies import split_actions
+from worldloop.rollout.agent import Agent
+from worldloop.rollout.scripted import Scripted
+
+Player = Model | Scripted
+
+
+async def play(
+    player: Player,
+    tasks: Sequence[Task],
+    agent: Agent,
+    pool: EnvPool,
+    *,
+    concurrency: int = 256,
+    lookahead: bool = False,
+    on_episode: Callable[[Episode], None] = lambda _: None,
+) -> list[Episode]:
+    """One episode for each task, in the tasks' order. An environment's failure ends only its own episode."""
+    seats = asyncio.Semaphore(concurrency)
+
+    async def play_one(task: Task) -> Episode:
+        async with seats:
+            game = _Game(player, task, agent)
+            try:
+                async with pool.borrow(task.env) as handle:
+                    episode = await game.play(handle, lookahead)
+            except EnvError as error:
+                episode = game.episode(Ending.FAILED, error=str(error))
+        on_episode(episode)
+        return episode
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            games = [group.create_task(play_one(task)) for task in tasks]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from failures.exceptions[0].__cause__
+    return [game.result() for game in games]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A turn's played actions. `step` is the last one's, with the sum of their rewards."""
+
+    actions: tuple[str, ...]
+    step: Step
+
+
+async def act(handle: EnvHandle, observation: Observation, actions: AsyncIterator[str]) -> Outcome:
+    """Plays until an action is invalid or the episode ends. With no action, the turn is used up and invalid."""
+    played: list[str] = []
+    step, reward = Step(observation, valid=False), 0.0
+    async for action in actions:
+        step = await handle.step(action)
+        played.append(action)
+        reward += step.reward
+        if not step.valid or step.terminated or step.truncated:
+            break
+    return Outcome(tuple(played), replace(step, reward=reward))
+
+
+async def actions_in(answer: str, handle: EnvHandle) -> AsyncIterator[str]:
+    for action in split_actions(answer, handle.actions_per_turn, handle.env.separator):
+        yield action
+
+
+class _Game:
+    """One episode in play."""
+
+    def __init__(self, player: Player, task: Task, agent: Agent) -> None:
+        self.player, self.task, self.agent = player, task, agent
+        self.turns: list[Turn] = []
+        self.observation = Observation()
+        self.instructions = ""
+        self.key: str | None = None
+
+    async def play(self, handle: EnvHandle, lookahead: bool) -> Episode:
+        self.observation = await handle.reset(self.task.seed)
+        self.key, state = await handle.task_key(), await handle.state()
+        self.instructions = self.agent.instructions(handle, state)
+        success, ending = False, Ending.TURN_LIMIT
+        while len(self.turns) < handle.max_turns:
+            try:
+                step = await self._take_turn(handle, state)
+            except ContextFull as full:
+                if not self.turns:
+                    raise UsageError(f"the first turn does not fit: {full}; raise agent.max_context") from None
+                ending = Ending.CONTEXT_LIMIT
+                break
+            state, success = self.turns[-1].state_after, success or step.success
+            if step.terminated or step.truncated:
+                ending = Ending.TERMINATED if step.terminated else Ending.TRUNCATED
+                break
+        trace = await self._look_ahead() if lookahead and ending is Ending.TRUNCATED else None
+        return self.episode(ending, success=success, lookahead=trace)
+
+    def episode(self, ending: Ending, **results: Any) -> Episode:
+        return Episode(
+            self.task.env.label,
+            self.task.seed,
+            tuple(self.turns),
+            ending,
+            task_key=self.key,
+            group=self.task.group,
+            instructions=self.instructions,
+            last_observation=self.observation,
+            **results,
+        )
+
+    async def _take_turn(self, handle: EnvHandle, before: State | None) -> Step:
+        agent, seed = self.agent, derive_seed(self.task.stream, len(self.turns))
+        if isinstance(self.player, Scripted):
+            outcome = await act(handle, self.observation, self.player.actions(handle, seed))
+            after = await _state_after(handle, before)
+            reply = self.player.reply(agent, handle, outcome.actions, before, after)
+            parsed = agent.strategy.parse(reply)
+        else:
+            continues = agent.window is None and len(self.turns) + 1 < handle.max_turns
+            reply = await self._ask(self.player, agent.sampling.max_tokens, seed, continues)
+            parsed = agent.strategy.parse(reply)
+            outcome = await act(handle, self.observation, actions_in(parsed.fields.get("answer", ""), handle))
+            after = await _state_after(handle, before)
+        accuracy = handle.guard(
+            "State.score", lambda: statement_accuracy(agent.strategy, parsed, before, after, agent.representation)
+        )
+        step = outcome.step
+        self.turns.append(
+            Turn(
+                self.observation,
+                reply,
+                parsed.fields,
+                outcome.actions,
+                parsed.well_formed,
+                step.valid,
+                before,
+                after,
+                accuracy,
+                {"task": step.reward},
+            )
+        )
+        self.observation = step.observation
+        return step
+
+    async def _ask(self, model: Model, max_tokens: int, seed: int = 0, continues: bool = False) -> Reply:
+        messages = self.agent.messages(self.instructions, self.turns, self.observation)
+        return await model.reply(Request(messages, replace(self.agent.sampling, max_tokens=max_tokens), seed, continues))
+
+    async def _look_ahead(self) -> Trace | None:
+        try:
+            return None if isinstance(self.player, Scripted) else (await self._ask(self.player, 1)).trace
+        except ContextFull:
+            return None
+
+
+async def _state_after(handle: EnvHandle, before: State | None) -> State | None:
+    after = await handle.state()
+    if (before is None) != (after is None):
+        raise EnvError(f"{handle.spec.label}: state() must give a state at every turn or at none")
+    return after

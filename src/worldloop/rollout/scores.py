@@ -1,0 +1,66 @@
+"""What a set of episodes amounts to."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from worldloop.episode import Ending, Episode
+
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Intervals are 95%. A failed episode is one of the `errors`, and counts as unsolved.
+
+    `mean_reward` is the environment's own. Accuracies are means over turns, in which a malformed reply scores 0.
+    """
+
+    episodes: int
+    errors: int
+    success_rate: float
+    success_interval: tuple[float, float]
+    mean_reward: float
+    reward_interval: tuple[float, float]
+    mean_turns: float
+    well_formed: float | None
+    state_accuracy: float | None
+    prediction_accuracy: float | None
+    cut_replies: int
+    context_limited: int
+    first_error: str | None
+
+
+def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
+    centre = successes + _Z**2 / 2
+    radius = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4)
+    return max((centre - radius) / (trials + _Z**2), 0.0), min((centre + radius) / (trials + _Z**2), 1.0)
+
+
+def score(episodes: Sequence[Episode]) -> Scores:
+    """For episodes as they were played, before any other reward is paid."""
+    turns = [turn for episode in episodes for turn in episode.turns]
+    rewards = [episode.reward for episode in episodes]
+    successes = sum(episode.success for episode in episodes)
+    radius = _Z * stdev(rewards) / math.sqrt(len(rewards)) if len(rewards) > 1 else 0.0
+    return Scores(
+        episodes=len(episodes),
+        errors=sum(episode.ending is Ending.FAILED for episode in episodes),
+        success_rate=successes / len(episodes),
+        success_interval=wilson_interval(successes, len(episodes)),
+        mean_reward=fmean(rewards),
+        reward_interval=(fmean(rewards) - radius, fmean(rewards) + radius),
+        mean_turns=len(turns) / len(episodes),
+        well_formed=_mean(turn.well_formed for turn in turns),
+        state_accuracy=_mean(turn.accuracy.get("state") for turn in turns),
+        prediction_accuracy=_mean(turn.accuracy.get("prediction") for turn in turns),
+        cut_replies=sum(turn.reply.cut for turn in turns),
+        context_limited=sum(episode.ending is Ending.CONTEXT_LIMIT for episode in episodes),
+        first_error=next((episode.error for episode in episodes if episode.error), None),
+    )
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None

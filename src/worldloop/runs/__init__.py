@@ -1,0 +1,3 @@
+"""The run folder, its metrics and episodes, and the HTML report."""
+
+__all__: list[str] = []

@@ -1,0 +1,99 @@
+"""Stored episodes: one JSON line each, with their pictures inside."""
+
+import base64
+import io
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from worldloop.episode import Episode, Observation, Representation, State, Turn
+from worldloop.runs.files import encode, read_lines, remove, write_text
+
+_LONGEST_SIDE = 512
+
+
+class EpisodeStore:
+    """One file for each step and source, such as `step-000050-validation.jsonl`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def save(self, step: int, source: str, episodes: Sequence[Episode], representation: Representation) -> None:
+        if episodes:
+            lines = [encode({"step": step, "source": source, **_episode(e, representation)}) for e in episodes]
+            write_text(self.folder / f"step-{step:06d}-{source}.jsonl", "".join(lines))
+
+    def load(self) -> list[dict[str, Any]]:
+        return [episode for path in self._files() for episode in read_lines(path)]
+
+    def drop_after(self, step: int) -> None:
+        for path in self._files():
+            if _step_of(path) > step:
+                remove(path)
+
+    def thin(self, most: int) -> None:
+        """Removes files where they stand closest together, until `most` episodes are left. Tests go last."""
+        counts = {path: path.read_bytes().count(b"\n") for path in self._files()}
+        while sum(counts.values()) > most:
+            candidates = [path for path in counts if "test" not in path.name] or list(counts)
+            gaps = {before: _step_of(after) - _step_of(before) for before, after in itertools.pairwise(candidates)}
+            crowded = min(gaps, key=gaps.__getitem__, default=candidates[0])
+            remove(crowded)
+            del counts[crowded]
+
+    def _files(self) -> list[Path]:
+        return sorted(self.folder.glob("step-[0-9]*-*.jsonl"), key=lambda path: (_step_of(path), path.name))
+
+
+def _step_of(path: Path) -> int:
+    return int(path.name.split("-")[1])
+
+
+def _episode(episode: Episode, representation: Representation) -> dict[str, Any]:
+    return {
+        "env": episode.env,
+        "seed": episode.seed,
+        "task_key": episode.task_key,
+        "group": episode.group,
+        "instructions": episode.instructions,
+        "ending": episode.ending,
+        "success": episode.success,
+        "error": episode.error,
+        "turns": [_turn(turn, representation) for turn in episode.turns],
+        "last_observation": _observation(episode.last_observation or Observation()),
+    }
+
+
+def _turn(turn: Turn, representation: Representation) -> dict[str, Any]:
+    def describe(state: State | None) -> str | None:
+        return None if state is None else state.describe(representation)
+
+    return {
+        "observation": _observation(turn.observation),
+        "reply": turn.reply.prefill + turn.reply.text,
+        "cut": turn.reply.cut,
+        "policy_version": turn.reply.version,
+        "fields": dict(turn.fields),
+        "actions": turn.actions,
+        "well_formed": turn.well_formed,
+        "valid": turn.valid,
+        "state_before": describe(turn.state_before),
+        "state_after": describe(turn.state_after),
+        "accuracy": dict(turn.accuracy),
+        "rewards": dict(turn.rewards),
+    }
+
+
+def _observation(observation: Observation) -> list[dict[str, Any]]:
+    return [{"text": part} if isinstance(part, str) else _image(part) for part in observation.parts]
+
+
+def _image(image: Image.Image) -> dict[str, Any]:
+    """`size` is the one that the model saw. A large picture is stored smaller."""
+    stored, buffer = image.copy(), io.BytesIO()
+    stored.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    stored.save(buffer, "PNG")
+    return {"png": base64.b64encode(buffer.getvalue()).decode(), "size": image.size}

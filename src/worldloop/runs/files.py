@@ -1,0 +1,101 @@
+"""Writes that a crash cannot leave half done, and reads that check a file's version."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from worldloop.errors import RunError, UsageError
+
+FORMAT_VERSION = 1
+PARTIAL = ".partial-"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the file, and the way on, when the disk refuses a write."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise RunError(f"cannot write {path}: {cause}. What was saved before is whole; mend it and run again") from error
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Gives a place to write a file or a folder, which becomes `path` only once all of it is on the disk."""
+    partial = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            for written in (*partial.rglob("*"), partial) if partial.is_dir() else (partial,):
+                _sync(written)
+            if partial.is_dir():
+                remove(path)
+            partial.replace(path)
+            _sync(path.parent)
+    finally:
+        delete(partial)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+
+
+def remove(path: Path) -> None:
+    """Renames first, so that half a folder never stands under its real name."""
+    if path.exists():
+        delete(path.replace(path.with_name(f"{PARTIAL}old-{os.getpid()}-{path.name}")))
+
+
+def delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        path.unlink()
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def encode(record: dict[str, Any], indent: int | None = None) -> str:
+    """A record as JSON with its format's version, and a line end."""
+    return json.dumps({"format_version": FORMAT_VERSION, **record}, indent=indent) + "\n"
+
+
+def decode(content: bytes, source: str) -> dict[str, Any]:
+    try:
+        record = json.loads(content)
+        version = record.pop("format_version")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise UsageError(f"{source} is damaged, or worldloop did not write it; restore it or remove it") from None
+    if version != FORMAT_VERSION:
+        raise UsageError(f"{source} has format version {version}, which this release cannot read; upgrade worldloop")
+    return record
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    return decode(path.read_bytes(), str(path))
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """JSON Lines. A last line that a crash cut short is passed over."""
+    *whole, rest = path.read_bytes().split(b"\n") if path.exists() else [b""]
+    records = [decode(line, f"{path}:{number}") for number, line in enumerate(whole, start=1) if line.strip()]
+    try:
+        return [*records, decode(rest, str(path))]
+    except UsageError:
+        return records

@@ -1,0 +1,144 @@
+"""A run's folder: what is in it, who may write to it, and how it is taken up again."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from worldloop.errors import UsageError
+from worldloop.recipes.changes import changes_between
+from worldloop.recipes.loading import dump_recipe, load_recipe
+from worldloop.recipes.schema import Recipe
+from worldloop.runs.episodes import EpisodeStore
+from worldloop.runs.files import PARTIAL, delete, encode, read_lines, read_record, remove, write_text, writing
+
+_CONTENTS = ("recipe.yaml", "metrics.jsonl", "summary.json", "episodes", "checkpoints", "model", "report.html")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a checkpoint stands. `stage` is the index of the stage whose optimiser it holds."""
+
+    step: int = 0
+    stage: int = 0
+    seconds: float = 0.0
+    rewards: dict[str, Any] | None = None
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.marker = path / "run.json"
+        self.recipe_file = path / "recipe.yaml"
+        self.metrics_file = path / "metrics.jsonl"
+        self.summary_file = path / "summary.json"
+        self.report_file = path / "report.html"
+        self.model = path / "model"
+        self.initial_model = path / "checkpoints" / "initial"
+        self.episodes = EpisodeStore(path / "episodes")
+
+    @classmethod
+    def around(cls, path: Path) -> "RunFolder | None":
+        """The run that `path` is, or whose model or checkpoint it is."""
+        path = path.resolve()
+        roots = [path, *([path.parent] if path.name == "model" else [])]
+        roots += [path.parent.parent] if path.parent.name == "checkpoints" else []
+        return next((run for run in map(cls, roots) if run.marker.is_file()), None)
+
+    @contextmanager
+    def claim(self, kind: str) -> Iterator[None]:
+        """Holds the folder for a `train` or an `eval`. The system frees the lock if the process dies."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UsageError(f"{self.path} is a file; give --out a folder")
+        if self.marker.exists():
+            if (held := read_record(self.marker)["kind"]) != kind:
+                raise UsageError(f"{self.path} holds the results of `worldloop {held}`; choose another --out")
+        elif clash := [name for name in _CONTENTS if (self.path / name).exists()]:
+            raise UsageError(f"{self.path} is not a run folder, and its {clash[0]} would be lost; choose another --out")
+        lock = FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise UsageError(f"another run is using {self.path}; wait for it, or choose another --out") from None
+        except OSError as error:
+            raise UsageError(f"cannot use {self.path}: {error.strerror}; choose another --out") from None
+        try:
+            for leftover in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*")]:
+                delete(leftover)
+            if not self.marker.exists():
+                write_text(self.marker, encode({"kind": kind, "changes": []}, indent=2))
+            yield
+        finally:
+            lock.release()
+
+    def recipe(self) -> Recipe:
+        return load_recipe(self.recipe_file)
+
+    def check_resumable(self, recipe: Recipe) -> None:
+        """Refuses a recipe that would make this another run. Before the first checkpoint, any will do."""
+        if not self.checkpoints():
+            return
+        old, progress = self.recipe(), self.progress()
+        if refused := [change for change in changes_between(old, recipe) if not change.allowed]:
+            more = f", and {len(refused) - 3} more" if len(refused) > 3 else ""
+            raise UsageError(
+                f"{self.path} holds a run with other settings: {'; '.join(map(str, refused[:3]))}{more}.\n"
+                "Only step counts, memory and logging may change. Choose another --out for a new run."
+            )
+        taken = progress.step
+        for index, (before, now) in enumerate(zip(old.stages[: progress.stage + 1], recipe.stages, strict=False)):
+            if now.steps != before.steps and (index < progress.stage or now.steps < taken):
+                done = f"has taken {taken} steps" if index == progress.stage else f"ended after {before.steps} steps"
+                raise UsageError(f"stage {now.name} in {self.path} {done}, and cannot have {now.steps}")
+            taken -= before.steps
+
+    def begin(self, recipe: Recipe) -> None:
+        """Records the recipe and any changes to it, and drops what was logged after the last checkpoint."""
+        step = self.progress().step if self.checkpoints() else -1
+        if self.checkpoints() and (changes := changes_between(self.recipe(), recipe)):
+            record = read_record(self.marker)
+            record["changes"] += [{"step": step, **asdict(change)} for change in changes]
+            write_text(self.marker, encode(record, indent=2))
+        write_text(self.recipe_file, dump_recipe(recipe))
+        write_text(self.metrics_file, "".join(encode(row) for row in self.metrics() if row["step"] <= step))
+        self.episodes.drop_after(step)
+        self.episodes.folder.mkdir(exist_ok=True)
+
+    def log(self, row: dict[str, Any]) -> None:
+        with writing(self.metrics_file), self.metrics_file.open("a", encoding="utf-8") as file:
+            file.write(encode(row))
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return read_lines(self.metrics_file)
+
+    def summary(self) -> dict[str, Any] | None:
+        return read_record(self.summary_file) if self.summary_file.exists() else None
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06d}"
+
+    def checkpoints(self) -> list[int]:
+        """The steps that have one, in order."""
+        numbers = [path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*")]
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def progress(self) -> Progress:
+        """That of the last checkpoint."""
+        steps = self.checkpoints()
+        return Progress(**read_record(self.checkpoint(steps[-1]) / "progress.json")) if steps else Progress()
+
+    def best_step(self) -> int | None:
+        """The kept checkpoint with the highest validation success, then reward. The later one wins a tie."""
+        kept = self.checkpoints()
+        rows = [row for row in self.metrics() if row["kind"] == "validation" and row["step"] in kept]
+        return max(((row["success_rate"], row["mean_reward"], row["step"]) for row in rows), default=(None,))[-1]
+
+    def prune_checkpoints(self, keep: int) -> None:
+        best = self.best_step()
+        for step in self.checkpoints()[:-keep]:
+            if step != best:
+                remove(self.checkpoint(step))

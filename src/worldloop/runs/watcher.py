@@ -1,0 +1,19 @@
+"""How a caller follows a run as it goes."""
+
+from typing import Any
+
+
+class Watcher:
+    """Does nothing. The command line's display overrides it."""
+
+    def begin(self, activity: str, total: int, done: int = 0) -> None:
+        """A stage of `total` steps, or an evaluation of `total` episodes, has begun inside any that is open."""
+
+    def advance(self) -> None:
+        """One step or episode of the innermost activity is done."""
+
+    def end(self) -> None:
+        """The innermost activity is over."""
+
+    def row(self, row: dict[str, Any]) -> None:
+        """A row was added to the metrics."""

@@ -1,0 +1,5 @@
+"""The trainer."""
+
+from worldloop.training.loop import train
+
+__all__ = ["train"]

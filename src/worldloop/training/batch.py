@@ -1,0 +1,79 @@
+"""Episodes to the one kind of batch that the learner takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worldloop.episode import Episode, Trace
+from worldloop.models.chat import Chat
+from worldloop.models.scoring import Sample
+from worldloop.rollout.agent import Agent
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Tensors are [reply tokens], in episode order. A batch with no advantages is learned by imitation."""
+
+    samples: Sequence[Sequence[Sample]]  # for each episode
+    episodes: Tensor
+    old_logprobs: Tensor
+    advantages: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+    old_values: Tensor | None = None
+    returns: Tensor | None = None
+    has_return: Tensor | None = None
+
+    @property
+    def all_samples(self) -> list[Sample]:
+        return [sample for episode in self.samples for sample in episode]
+
+    def split(self, size: int | None, device: torch.device) -> list["Batch"]:
+        """Mini-batches of `size` episodes."""
+        size = size or len(self.samples)
+        tensors = {f.name: value for f in fields(self) if isinstance(value := getattr(self, f.name), Tensor)}
+        parts = []
+        for start in range(0, len(self.samples), size):
+            inside = (start <= self.episodes) & (self.episodes < start + size)
+            kept = {name: tensor[inside].to(device) for name, tensor in tensors.items()}
+            parts.append(replace(self, samples=self.samples[start : start + size], **kept))
+        return parts
+
+
+def traces_of(episode: Episode) -> list[Trace]:
+    return [turn.reply.trace for turn in episode.turns if turn.reply.trace]
+
+
+def samples_of(traces: Sequence[Trace]) -> list[Sample]:
+    """A turn whose context goes on from the turn before joins its sequence. So both context modes come out right."""
+    samples: list[Sample] = []
+    for trace in traces:
+        targets = np.arange(len(trace.context), len(trace.context) + len(trace.ids))
+        if samples and trace.context.startswith(samples[-1].tokens):
+            targets = np.concatenate([samples.pop().targets, targets])
+        samples.append(Sample(trace.tokens, targets))
+    return samples
+
+
+def make_batch(episodes: Sequence[Episode]) -> Batch:
+    traces = [traces_of(episode) for episode in episodes]
+    lengths = torch.tensor([sum(len(trace.ids) for trace in episode) for episode in traces])
+    return Batch(
+        samples=[samples_of(episode) for episode in traces],
+        episodes=torch.repeat_interleave(lengths),
+        old_logprobs=torch.tensor([logprob for episode in traces for trace in episode for logprob in trace.logprobs]),
+    )
+
+
+def tokenised(episode: Episode, agent: Agent, chat: Chat, max_context: int) -> Episode:
+    """A scripted episode, with the ids that the model would have seen and written. It stops where they do not fit."""
+    turns = list(episode.turns)
+    for index, turn in enumerate(turns):
+        messages = agent.messages(episode.instructions, turns[:index], turn.observation)
+        trace = chat.demonstration(messages, turn.reply.text)
+        if len(trace.tokens) > max_context:
+            return replace(episode, turns=tuple(turns[:index]))
+        turns[index] = replace(turn, reply=replace(turn.reply, trace=trace))
+    return replace(episode, turns=tuple(turns))

@@ -1,0 +1,39 @@
+"""Turns Ctrl-C and SIGTERM into a cancellation, which can only land while the trainer waits."""
+
+import asyncio
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Interrupted(KeyboardInterrupt):
+    """The run was asked to stop, and has saved what it could."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
+
+
+@contextmanager
+def cancel_on_signals(received: list[int]) -> Iterator[None]:
+    """An update or a save is never cut short, unless the signal comes three times. Signals are added to `received`."""
+    task, loop = asyncio.current_task(), asyncio.get_running_loop()
+    assert task is not None
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        # Launchers such as make and timeout pass a signal on to a process that has had it already.
+        if len(received) == 1:
+            os.write(2, b"\nSaving before stopping. Signal twice more to stop at once.\n")
+            loop.call_soon_threadsafe(task.cancel)
+        elif len(received) > 2:
+            os._exit(128 + number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

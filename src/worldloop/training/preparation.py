@@ -1,0 +1,72 @@
+"""What comes before the first step: checks that the recipe fits its environments, and the model."""
+
+from collections.abc import Sequence
+
+from worldloop.envs.pool import EnvPool
+from worldloop.envs.tasks import Tasks, draw
+from worldloop.episode import Episode
+from worldloop.errors import EnvError, UsageError
+from worldloop.models.loading import load_network
+from worldloop.models.nano import build_nano
+from worldloop.models.network import Network
+from worldloop.recipes.schema import NANO, Recipe
+from worldloop.rollout.agent import Agent
+from worldloop.rollout.play import play
+from worldloop.rollout.scripted import Scripted
+from worldloop.runs.files import atomically
+from worldloop.runs.folder import RunFolder
+
+_CORPUS_EPISODES = 200
+
+
+async def check_fit(recipe: Recipe, agent: Agent, tasks: Tasks, pool: EnvPool) -> None:
+    """Refuses a recipe that asks an environment for something that it does not have."""
+    label = tasks.spec.label
+    shares = [stage.expert_share for stage in recipe.stages if stage.kind == "sft" and stage.steps]
+    (task,) = await draw([tasks], recipe.seed, 0, 1, 1)
+    async with pool.borrow(tasks.spec) as handle:
+        await handle.reset(task.seed)
+        state = await handle.state()
+        agent.instructions(handle, state)
+        if state is None and (recipe.rewards.state or recipe.rewards.prediction):
+            raise UsageError(
+                f"the WorldModeling Reward needs the true state, and {label} has no state(); "
+                "define it, or set rewards.state and rewards.prediction to 0"
+            )
+        if state is None and shares and agent.makes_statements:
+            raise UsageError(
+                f"an sft stage writes true statements for {recipe.agent.strategy}, and {label} has no state(); "
+                "define it, or set agent.strategy to free_think or no_think"
+            )
+        if any(share > 0 for share in shares) and await handle.expert() is None:
+            raise UsageError(f"an sft stage needs an expert, and {label} has no expert(); define it, or set expert_share=0")
+        if any(share < 1 for share in shares) and not handle.env.actions:
+            raise UsageError(f"random turns need a list to choose from, and {label} has no `actions`; define them")
+
+
+async def prepare_network(
+    recipe: Recipe, agent: Agent, mix: Sequence[Tasks], pool: EnvPool, run: RunFolder
+) -> Network:
+    """The model as it was before the first step."""
+    folder = run.initial_model if recipe.model.name == NANO else None
+    if folder and not run.checkpoints():
+        episodes = [episode for tasks in mix for episode in await _sample_play(agent, tasks, pool)]
+        with atomically(folder) as partial:
+            build_nano(partial, [text for episode in episodes for text in _texts(episode)], recipe.model.nano, recipe.seed)
+    max_context = recipe.agent.max_context
+    return await load_network(recipe.model, recipe.memory, folder=folder, seed=recipe.seed, max_context=max_context)
+
+
+async def _sample_play(agent: Agent, tasks: Tasks, pool: EnvPool) -> list[Episode]:
+    """Training episodes for nano's vocabulary, from whichever scripted players the environment allows."""
+    drawn = await draw([tasks], 0, 0, _CORPUS_EPISODES, 1)
+    episodes = await play(Scripted(0.5), drawn, agent, pool, concurrency=8)
+    if not any(episode.instructions for episode in episodes):
+        raise EnvError(episodes[0].error)
+    return episodes
+
+
+def _texts(episode: Episode) -> list[str]:
+    observations = [turn.observation for turn in episode.turns] + [episode.last_observation]
+    seen = [observation.text for observation in observations if observation]
+    return [episode.instructions, *seen, *(turn.reply.text for turn in episode.turns)]
