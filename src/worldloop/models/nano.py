@@ -2,14 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from worldloop.episode import Observation
 from worldloop.models.chat import template_text
 from worldloop.recipes.schema import NanoSettings
 
@@ -39,13 +42,14 @@ def nano_tokenizer(corpus: Iterable[str]) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=end, pad_token=end)
 
 
-def build_nano(folder: Path, corpus: Iterable[str], settings: NanoSettings, seed: int) -> None:
-    """Saves an untrained model, which then loads as any other does."""
+def build_nano(folder: Path, corpus: Sequence[Observation], settings: NanoSettings, seed: int) -> None:
+    """Saves an untrained model, which then loads as any other does. `corpus` shapes its tokenizer and processor."""
     transformers.logging.disable_progress_bar()
-    tokenizer = nano_tokenizer(corpus)
+    tokenizer = nano_tokenizer(sample.text for sample in corpus)
+    colours = _colour_statistics([image for sample in corpus for image in sample.images])
     side = settings.patches * settings.patch_pixels
     processor = transformers.LlavaProcessor(
-        transformers.SiglipImageProcessor(size={"height": side, "width": side}),
+        transformers.SiglipImageProcessor(size={"height": side, "width": side}, **colours),
         tokenizer,
         patch_size=settings.patch_pixels,
         vision_feature_select_strategy="full",
@@ -81,5 +85,26 @@ def build_nano(folder: Path, corpus: Iterable[str], settings: NanoSettings, seed
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+        model = transformers.LlavaForConditionalGeneration(config)
+        model.get_encoder("image").embeddings.position_embedding.weight.data = _smooth_positions(settings.patches)
+    model.save_pretrained(folder)
     processor.save_pretrained(folder)
+
+
+def _smooth_positions(patches: int) -> torch.Tensor:
+    """[patches ** 2, width]: a random smooth code for the row plus one for the column.
+
+    From unrelated vectors, a model this small is slow to learn what "above" and "left" mean.
+    """
+    frequencies = torch.arange(1, patches)
+    waves = torch.cos(torch.pi * (torch.arange(patches)[:, None] + 0.5) * frequencies / patches) / frequencies
+    rows, columns = waves @ torch.randn(2, patches - 1, _VISION_WIDTH)
+    return 0.7 * (rows[:, None] + columns[None]).flatten(0, 1)
+
+
+def _colour_statistics(images: Sequence[Image.Image]) -> dict[str, list[float]]:
+    """Normalising by these brings the background near zero, so that objects stand out from the first step."""
+    if not images:
+        return {}
+    pixels = np.concatenate([np.asarray(image.resize((32, 32))).reshape(-1, 3) for image in images]) / 255
+    return {"image_mean": pixels.mean(0).round(3).tolist(), "image_std": pixels.std(0).clip(0.1).round(3).tolist()}

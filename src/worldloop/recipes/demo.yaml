@@ -21,14 +21,15 @@ stages:
   - name: warm_start
     kind: sft
     expert_share: 0.0
-    steps: 800
+    steps: 600
     tasks: 16
     lr: 2e-3
+    beta2: 0.95
     warmup: 20
     lr_decay: 0.9
   - name: rl
     kind: rl
-    steps: 150
+    steps: 100
     tasks: 128
     minibatch: 32
     lr: 3e-4

@@ -214,6 +214,8 @@ class Stage(Section):
     """Steps over which the learning rate rises from 0."""
     lr_decay: Share = 0.0
     """The share of the learning rate that is lost, linearly, by the last step."""
+    beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """AdamW's decay of its second moment."""
     weight_decay: Weight = 0.0
     """AdamW's weight decay."""
     grad_clip: Positive = 1.0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Tasks, draw
-from worldloop.episode import Episode
+from worldloop.episode import Episode, Observation
 from worldloop.errors import EnvError, UsageError
 from worldloop.models.loading import load_network
 from worldloop.models.nano import build_nano
@@ -51,8 +51,9 @@ async def prepare_network(
     folder = run.initial_model if recipe.model.name == NANO else None
     if folder and not run.checkpoints():
         episodes = [episode for tasks in mix for episode in await _sample_play(agent, tasks, pool)]
+        corpus = [content for episode in episodes for content in _contents(episode)]
         with atomically(folder) as partial:
-            build_nano(partial, [text for episode in episodes for text in _texts(episode)], recipe.model.nano, recipe.seed)
+            build_nano(partial, corpus, recipe.model.nano, recipe.seed)
     max_context = recipe.agent.max_context
     return await load_network(recipe.model, recipe.memory, folder=folder, seed=recipe.seed, max_context=max_context)
 
@@ -66,7 +67,7 @@ async def _sample_play(agent: Agent, tasks: Tasks, pool: EnvPool) -> list[Episod
     return episodes
 
 
-def _texts(episode: Episode) -> list[str]:
-    observations = [turn.observation for turn in episode.turns] + [episode.last_observation]
-    seen = [observation.text for observation in observations if observation]
-    return [episode.instructions, *seen, *(turn.reply.text for turn in episode.turns)]
+def _contents(episode: Episode) -> list[Observation]:
+    texts = [episode.instructions, *(turn.reply.text for turn in episode.turns)]
+    seen = [*(turn.observation for turn in episode.turns), episode.last_observation]
+    return [*map(Observation, texts), *filter(None, seen)]

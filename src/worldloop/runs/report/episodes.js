@@ -1,0 +1,108 @@
+const STATEMENTS = { observation: ["state", "state_before"], prediction: ["prediction", "state_after"] };
+const FIELD_ORDER = ["think", "observation", "reasoning", "prediction", "answer"];
+
+const pre = (text) => html("pre", {}, text ?? "");
+
+const observationView = (parts) =>
+  html(
+    "div",
+    {},
+    parts.map((part) =>
+      "png" in part ? html("img", { src: `data:image/png;base64,${part.png}`, alt: "observation" }) : pre(part.text),
+    ),
+  );
+
+function fieldRow(turn, field) {
+  const said = pre(turn.fields[field]);
+  if (field === "answer") return [field, said, pre(turn.actions.length ? `played ${turn.actions.join(", ")}` : ""), ""];
+  if (!(field in STATEMENTS)) return [field, said, "", ""];
+  const [name, truth] = STATEMENTS[field];
+  const accuracy = turn.accuracy[name];
+  return [field, said, pre(turn[truth]), html("span", { class: accuracy >= 0.7 ? "good" : "bad" }, fixed(accuracy))];
+}
+
+function turnView(turn, index) {
+  const faults = [!turn.well_formed && "malformed", !turn.valid && "invalid action", turn.cut && "cut at the limit"];
+  const fields = FIELD_ORDER.filter((field) => field in turn.fields || STATEMENTS[field]?.[0] in turn.accuracy);
+  const part = ([name, value]) =>
+    html("span", { class: value > 5e-4 ? "good" : value < -5e-4 ? "bad" : "faint" }, `${name} ${signed(value)}`);
+  return html(
+    "div",
+    { class: "card turn" },
+    observationView(turn.observation),
+    html(
+      "div",
+      {},
+      html("h3", {}, `Turn ${index + 1} `, html("span", { class: "bad" }, faults.filter(Boolean).join(", "))),
+      table(["", "the agent said", "the truth", "accuracy"], fields.map((field) => fieldRow(turn, field))),
+      html("div", { class: "parts" }, Object.entries(turn.rewards).map(part)),
+      html("details", turn.well_formed ? {} : { open: "" }, html("summary", {}, "Raw reply"), pre(turn.reply)),
+    ),
+  );
+}
+
+const outcome = (episode) => (episode.error ? "error" : episode.success ? "solved" : "unsolved");
+
+const totalReward = (episode) => sum(episode.turns.flatMap((turn) => Object.values(turn.rewards)));
+
+const episodeView = (episode) => [
+  ...episode.turns.map(turnView),
+  html(
+    "div",
+    { class: "card turn" },
+    observationView(episode.last_observation),
+    html(
+      "div",
+      {},
+      html("h3", { class: episode.success ? "good" : "bad" }, `${outcome(episode)}, ${episode.ending.replace("_", " ")}`),
+      pre(episode.error),
+      html("div", {}, `Total reward ${signed(totalReward(episode))}`),
+      html("details", {}, html("summary", {}, "Instructions"), pre(episode.instructions)),
+    ),
+  ),
+];
+
+function episodeBrowser(runs) {
+  const sets = new Map();
+  for (const run of runs) {
+    for (const episode of run.episodes) {
+      const name = `${runs.length > 1 ? `${run.name}: ` : ""}step ${episode.step}, ${episode.source.replace("_", ", ")}`;
+      sets.set(name, [...(sets.get(name) ?? []), episode]);
+    }
+  }
+  if (!sets.size) return [];
+  const select = (id, names) => html("select", { id }, names.map((name) => html("option", { value: name }, name)));
+  const names = [...sets.keys()];
+  const set = select("set", names);
+  const filter = select("outcome", ["all", "solved", "unsolved", "error"]);
+  const list = html("div", { class: "list" });
+  const detail = html("div");
+
+  function show(episode, button) {
+    for (const other of list.children) other.setAttribute("aria-current", other === button);
+    detail.replaceChildren(...episodeView(episode));
+  }
+
+  function refresh() {
+    const episodes = sets.get(set.value).filter((episode) => ["all", outcome(episode)].includes(filter.value));
+    list.replaceChildren(
+      ...episodes.map((episode) => {
+        const verdict = html("span", { class: episode.success ? "good" : "bad" }, outcome(episode));
+        const task = html("div", { class: "faint" }, `${episode.env}, seed ${episode.seed}`);
+        const button = html("button", {}, verdict, ` ${signed(totalReward(episode))}`, task);
+        button.addEventListener("click", () => show(episode, button));
+        return button;
+      }),
+    );
+    if (episodes.length) show(episodes[0], list.firstChild);
+    else detail.replaceChildren(html("div", { class: "card faint" }, "No stored episode of this set matches."));
+  }
+
+  set.value = names.findLast((name) => name.endsWith("test")) ?? names.at(-1);
+  for (const control of [set, filter]) control.addEventListener("change", refresh);
+  refresh();
+  return [
+    html("div", { class: "controls" }, html("label", {}, "From ", set), html("label", {}, "Show ", filter)),
+    html("div", { class: "browser" }, list, detail),
+  ];
+}

@@ -1,0 +1,34 @@
+function scoreRows(run) {
+  if (run.summary?.model) return [[`${run.summary.model} on ${run.summary.env}, ${run.summary.split}`, run.summary]];
+  const tests = run.summary?.tests ?? run.metrics.filter((row) => row.kind.startsWith("test"));
+  return tests.flatMap((row) => {
+    const name = `${row.stage}, step ${row.step}${row.kind === "test_greedy" ? ", greedy" : ""}`;
+    return [[name, row], ...Object.entries(row.by_env ?? {}).map(([env, scores]) => [`${name}: ${env}`, scores])];
+  });
+}
+
+function scores(runs) {
+  const rows = runs.flatMap((run) =>
+    scoreRows(run).map(([name, row]) => [
+      `${runs.length > 1 ? `${run.name}: ` : ""}${name}${row.held_out === false ? " (not held out)" : ""}`,
+      html("strong", {}, fixed(row.success_rate, 3)),
+      row.success_interval.map((bound) => fixed(bound)).join(" to "),
+      ...[row.mean_reward, row.state_accuracy, row.prediction_accuracy, row.well_formed].map((value) => fixed(value)),
+      ...[row.episodes, row.errors].map(String),
+    ]),
+  );
+  const headings = ["", "success", "95% interval", "task reward", "stated state", "predicted state", "well formed"];
+  return rows.length ? [html("div", { class: "card" }, table([...headings, "episodes", "errors"], rows))] : [];
+}
+
+const recipes = (runs) =>
+  runs
+    .filter((run) => run.recipe)
+    .map((run) => html("details", { class: "card" }, html("summary", {}, run.name), pre(run.recipe)));
+
+const runs = JSON.parse(document.getElementById("data").textContent);
+for (const [id, build] of Object.entries({ scores, curves, episodes: episodeBrowser, recipes })) {
+  const [section, content] = [document.getElementById(id), build(runs)];
+  section.hidden = !content.length;
+  section.append(...content);
+}

@@ -1,0 +1,21 @@
+"""The command line: parse, call the library, print."""
+
+import logging
+import sys
+
+from worldloop.cli.commands import app
+from worldloop.cli.console import ConsoleHandler, errors
+from worldloop.errors import RunError, UsageError
+
+__all__ = ["main"]
+
+
+def main() -> None:
+    logger = logging.getLogger("worldloop")
+    logger.handlers, logger.propagate = [ConsoleHandler()], False
+    logger.setLevel(logging.INFO)
+    try:
+        app(prog_name="worldloop")
+    except (UsageError, RunError) as error:
+        errors.print(f"error: {error}", style="red")
+        sys.exit(2 if isinstance(error, UsageError) else 1)

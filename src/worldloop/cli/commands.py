@@ -1,0 +1,187 @@
+"""The commands. Each imports what it needs when it runs, so that the quick ones stay quick."""
+
+import asyncio
+import contextlib
+import json
+import sys
+import webbrowser
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from worldloop.cli.console import errors, output, print_scores, print_table
+from worldloop.envs.handle import EnvSpec
+from worldloop.errors import UsageError
+from worldloop.recipes.loading import built_in_recipes, find_recipe, load_recipe, split_assignment
+
+app = typer.Typer(
+    help="Train multi-turn agents that model the world they act in.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_ENV_HELP = "A built-in name, path/to/file.py:Class or package.module:Class."
+EnvName = Annotated[str, typer.Argument(help=_ENV_HELP)]
+Options = Annotated[
+    list[str] | None, typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option of the environment.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+
+
+def _assignments(pairs: list[str] | None) -> dict[str, Any]:
+    return dict(map(split_assignment, pairs or ()))
+
+
+def _results_only(as_json: bool) -> contextlib.AbstractContextManager[object]:
+    """Whatever an environment prints goes to standard error, where it cannot spoil the JSON."""
+    return contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext()
+
+
+def _warn_unless(held_out: bool) -> None:
+    if not held_out:
+        output.print("Not held out: these tasks may have been trained on. An environment needs task_key() for that.")
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, typer.Argument(help="A built-in recipe's name, or a YAML file.")],
+    out: Annotated[Path, typer.Option(help="The run's folder.")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="Such as seed=1 or stages.rl.steps=500.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a recipe. Run it again to resume."""
+    settings = load_recipe(recipe, overrides or ())
+    from worldloop.cli.display import Display
+    from worldloop.training import train
+    from worldloop.training.interrupts import Interrupted
+
+    try:
+        with _results_only(as_json), Display() as display:
+            summary = train(settings, out, watcher=display)
+    except Interrupted as stop:
+        errors.print("Stopped. Run the same command to resume.")
+        raise typer.Exit(128 + stop.signal_number) from None
+    if as_json:
+        print(json.dumps(summary))
+        return
+    rows = [(row["stage"] + (", greedy" if row["kind"] == "test_greedy" else ""), row) for row in summary["tests"]]
+    print_scores(f"{summary['episodes']} test tasks", rows)
+    _warn_unless(summary["held_out"])
+    output.print(f"Report: {out / 'report.html'}")
+
+
+@app.command("eval")
+def evaluate(
+    env: Annotated[str, typer.Option(help=_ENV_HELP)],
+    model: Annotated[str, typer.Option(help="A hub id, a folder, a run or its checkpoint, expert or random.")],
+    episodes: Annotated[int | None, typer.Option(help="By default the run's own number, or else 100.")] = None,
+    split: Annotated[Literal["train", "validation", "test"], typer.Option(help="Which tasks to play.")] = "test",
+    option: Options = None,
+    agent: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="An agent setting, such as temperature=0.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    out: Annotated[Path | None, typer.Option(help="A folder for the scores, the episodes and a report.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a model on held-out tasks, with 95% intervals."""
+    from worldloop.cli.display import Display
+    from worldloop.evaluation import evaluate
+
+    with _results_only(as_json), Display() as display:
+        summary = evaluate(
+            env,
+            model,
+            episodes=episodes,
+            split=split,
+            options=_assignments(option),
+            agent=_assignments(agent),
+            device=device,
+            out=out,
+            watcher=display,
+        ).summary()
+    if summary["errors"]:
+        errors.print(f"{summary['errors']} episodes failed, and count as unsolved. The first: {summary['first_error']}")
+    if as_json:
+        print(json.dumps(summary))
+        return
+    print_scores(f"{summary['episodes']} {split} tasks", [(summary["env"], summary)])
+    _warn_unless(summary["held_out"] or split == "train")
+
+
+@app.command()
+def play(env: EnvName, seed: Annotated[int, typer.Option(help="Which task.")] = 0, option: Options = None) -> None:
+    """Play an environment by hand."""
+    from worldloop.cli.hand_play import play_by_hand
+
+    play_by_hand(EnvSpec(env, _assignments(option)), seed)
+
+
+@app.command("check-env")
+def check_env(env: EnvName, option: Options = None, as_json: AsJson = False) -> None:
+    """Check an environment against the interface."""
+    from worldloop.rollout.checks import check_env
+
+    with _results_only(as_json):
+        findings = asyncio.run(check_env(EnvSpec(env, _assignments(option))))
+    failed = [finding for finding in findings if finding.status == "fail"]
+    if as_json:
+        print(json.dumps({"ok": not failed, "checks": [vars(finding) for finding in findings]}))
+    else:
+        for finding in findings:
+            style = {"ok": "green", "note": "yellow", "fail": "red"}[finding.status]
+            output.print(f"{finding.status:4}  {finding.check}: {finding.detail}", style=style)
+    if failed:
+        raise UsageError(failed[0].detail)
+
+
+@app.command()
+def view(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders that train or eval wrote.")],
+    out: Annotated[Path | None, typer.Option(help="By default DIR/report.html, or comparison.html for several.")] = None,
+    browser: Annotated[bool, typer.Option("--open/--no-open", help="Open it in a browser.")] = True,
+) -> None:
+    """Write one self-contained HTML report, and open it."""
+    from worldloop.runs.folder import RunFolder
+    from worldloop.runs.report import write_report
+
+    runs = [RunFolder(folder) for folder in folders]
+    if stray := next((run for run in runs if not run.marker.is_file()), None):
+        raise UsageError(f"{stray.path} is not a run folder; name one that was given to --out")
+    path = out or (runs[0].report_file if len(runs) == 1 else Path("comparison.html"))
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder; give --out a file's name, such as report.html")
+    write_report(runs, path)
+    output.print(str(path))
+    if browser:
+        webbrowser.open(path.resolve().as_uri())
+
+
+@app.command("list")
+def list_(
+    recipe: Annotated[str | None, typer.Argument(help="Print this recipe, to copy and change.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the environments, recipes and algorithms."""
+    from worldloop.algorithms.presets import PRESETS
+    from worldloop.envs.loading import BUILT_IN
+
+    if recipe:
+        settings = load_recipe(recipe)
+        print(settings.model_dump_json() if as_json else find_recipe(recipe).read_text("utf-8-sig", "replace").rstrip())
+        return
+    headlines = {name: path.read_text(encoding="utf-8").splitlines()[0] for name, path in built_in_recipes().items()}
+    catalogue = {
+        "environments": {name: found.__doc__ or "" for name, found in BUILT_IN.items()},
+        "recipes": {name: headline.removeprefix("# ") for name, headline in headlines.items()},
+        "algorithms": {name: preset.summary for name, preset in PRESETS.items()},
+    }
+    if as_json:
+        print(json.dumps(catalogue))
+        return
+    for title, entries in catalogue.items():
+        print_table([title.ljust(18), ""], entries.items())
+        output.print()

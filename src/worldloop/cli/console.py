@@ -1,0 +1,48 @@
+"""Results go to standard output; progress and messages to standard error. Text is never read as markup."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+class ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            errors.print(f"warning: {record.getMessage()}", style="yellow")
+        else:
+            errors.print(record.getMessage())
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*row)
+    output.print(table, soft_wrap=False)
+
+
+def print_scores(heading: str, rows: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
+    def share(value: float | None) -> str:
+        return "-" if value is None else f"{value:.2f}"
+
+    print_table(
+        [heading, "success (95%)", "reward", "state", "prediction", "errors"],
+        [
+            [
+                name,
+                "{:.3f} ({:.2f}-{:.2f})".format(row["success_rate"], *row["success_interval"]),
+                f"{row['mean_reward']:.2f}",
+                share(row["state_accuracy"]),
+                share(row["prediction_accuracy"]),
+                str(row["errors"]),
+            ]
+            for name, row in rows
+        ],
+    )

@@ -1,0 +1,59 @@
+"""Live progress on a terminal, and a line now and then anywhere else."""
+
+import time
+from typing import Any, Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from worldloop.cli.console import errors
+from worldloop.runs.watcher import Watcher
+
+_SECONDS_BETWEEN_LINES = 15
+_FIGURES = {"success_rate": "success", "state_accuracy": "state", "prediction_accuracy": "prediction"}
+
+
+class Display(Watcher):
+    def __init__(self) -> None:
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=16),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(compact=True),
+            TextColumn("{task.fields[figures]}", markup=False),
+            console=errors,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,
+            disable=not errors.is_terminal,
+        )
+        self._last_line = float("-inf")
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bars.live.stop()
+
+    def begin(self, activity: str, total: int, done: int = 0) -> None:
+        self._bars.add_task(activity, total=total, completed=done, figures="")
+
+    def advance(self) -> None:
+        self._bars.advance(self._bars.task_ids[-1])
+
+    def end(self) -> None:
+        self._bars.remove_task(self._bars.task_ids[-1])
+
+    def row(self, row: dict[str, Any]) -> None:
+        # In an sft stage the scores are the demonstrator's, and only the loss says anything about the model.
+        imitating = row["kind"] == "train" and "entropy" not in row
+        shown = {"loss": "loss"} if imitating else _FIGURES
+        figures = "  ".join(f"{label} {row[key]:.3f}" for key, label in shown.items() if row[key] is not None)
+        figures += f"  errors {row['errors']}" if row["errors"] else ""
+        if row["kind"] == "train":
+            self._bars.update(self._bars.task_ids[-1], figures=figures)
+            if errors.is_terminal or time.monotonic() - self._last_line < _SECONDS_BETWEEN_LINES:
+                return
+            self._last_line = time.monotonic()
+        minutes, seconds = divmod(int(row["seconds"]), 60)
+        errors.print(f"{minutes:3}:{seconds:02}  step {row['step']}  {row['stage']} {row['kind']}  {figures}")

@@ -1,0 +1,147 @@
+"""Small environments and stand-in players for the tests."""
+
+import asyncio
+import random
+
+import numpy as np
+import torch
+
+from worldloop import Ending, Env, Episode, Observation, Step, Turn
+from worldloop.envs.handle import EnvSpec
+from worldloop.envs.pool import EnvPool
+from worldloop.envs.tasks import Task
+from worldloop.episode import Message, Reply
+from worldloop.models import Request, Sampling
+from worldloop.models.sampler import Sampler
+from worldloop.recipes.schema import AgentSettings, MemorySettings, Stage
+from worldloop.rollout.agent import Agent
+from worldloop.rollout.play import play
+from worldloop.models.budget import TokenBudget
+from worldloop.training.credit import assign_credit
+from worldloop.training.learner import Learner
+
+
+def noise(seed, height=64, width=64):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
+
+
+class GuessTheNumber(Env):
+    instructions = "I hold a number from 1 to 20. Guess it."
+
+    def reset(self, seed):
+        self.secret = random.Random(seed).randint(1, 20)
+        return Observation("Your guess?")
+
+    def step(self, action):
+        if not action.isdecimal():
+            return Step(Observation("That is not a number."))
+        if int(action) == self.secret:
+            return Step(Observation("Right."), reward=1.0, terminated=True, success=True)
+        return Step(Observation("Higher." if int(action) < self.secret else "Lower."))
+
+
+class Doors(Env):
+    """One turn: name the door that the sign points to. With `fuse`, it raises on that share of its seeds."""
+
+    instructions = "Answer with the door on the sign."
+    actions = ("Left", "Right")
+    max_turns = 1
+    blocking = False
+
+    def __init__(self, fuse=0.0, truncate=False):
+        self.fuse, self.truncate = fuse, truncate
+
+    def reset(self, seed):
+        self.seed, generator = seed, random.Random(seed)
+        self.door, self.broken = generator.choice(self.actions), generator.random() < self.fuse
+        return Observation(self.door)
+
+    def step(self, action):
+        if self.broken:
+            raise OSError("the hinge broke")
+        won = action == self.door
+        return Step(Observation("Done."), float(won), not self.truncate, self.truncate, success=won)
+
+    def expert(self):
+        return self.door
+
+    def task_key(self):
+        return str(self.seed)
+
+
+class Says:
+    """A model that gives these replies in turn, and keeps what it was asked."""
+
+    def __init__(self, *replies):
+        self.replies, self.requests = replies, []
+
+    async def reply(self, request):
+        self.requests.append(request)
+        return Reply(self.replies[(len(self.requests) - 1) % len(self.replies)])
+
+
+def spec(env, **options):
+    return EnvSpec(env if isinstance(env, str) else f"{env.__module__}:{env.__name__}", options)
+
+
+def sampler(network, **memory):
+    return Sampler(network, MemorySettings(**memory))
+
+
+def run_episodes(player, env, seeds=(0,), lookahead=False, **agent):
+    """One episode for each seed. Equal seeds make a group."""
+
+    async def run():
+        tasks = [Task(env, seed, group=seed, stream=index) for index, seed in enumerate(seeds)]
+        async with EnvPool() as pool:
+            return await play(player, tasks, Agent.from_settings(AgentSettings(**agent)), pool, lookahead=lookahead)
+
+    return asyncio.run(run())
+
+
+def converse(model, seeds=(0, 0, 1, 2), images=True, **sampling):
+    """The two replies of each of several two-turn, two-image conversations of unequal length."""
+
+    async def one(index, seed):
+        messages, replies = [Message("system", Observation("Look at the lake."))], []
+        for turn in range(2):
+            picture = [noise(10 * seed + turn, 64, 64 + 32 * (seed % 2))] if images else []
+            messages.append(Message("user", Observation("Well? " * (1 + seed), *picture)))
+            settings = Sampling(**{"max_tokens": 5 + 2 * seed, "temperature": 0.7, **sampling})
+            replies.append(await model.reply(Request(list(messages), settings, 2 * index + turn, continues=True)))
+            messages.append(Message("assistant", Observation(replies[-1].text), replies[-1].trace))
+        return replies
+
+    async def run():
+        return await asyncio.gather(*(one(index, seed) for index, seed in enumerate(seeds)))
+
+    return asyncio.run(run())
+
+
+def as_episodes(conversations):
+    """With rewards that differ, in one group."""
+    return [
+        Episode(
+            "talk",
+            index,
+            tuple(Turn(Observation(), reply, rewards={"task": index - turn / 2}) for turn, reply in enumerate(replies)),
+            Ending.TURN_LIMIT,
+        )
+        for index, replies in enumerate(conversations)
+    ]
+
+
+def learner(network, temperature=0.7, tokens=4096, **stage):
+    settings = Stage.model_validate({"kind": "rl", "steps": 1, "lr": 1e-3, "group_size": 2, **stage})
+    return Learner(network, settings, TokenBudget("memory.train_tokens", tokens), temperature)
+
+
+def credit(episodes, learner):
+    return assign_credit(episodes, learner.stage.algorithm, learner)
+
+
+def gradient(learner, batch, tokens=4096):
+    """The whole batch's, as one vector."""
+    learner.backward(batch.split(None, learner.network.device)[0], tokens)
+    parameters = [parameter for group in learner.optimizer.param_groups for parameter in group["params"]]
+    return torch.cat([torch.zeros_like(p).flatten() if p.grad is None else p.grad.flatten() for p in parameters])

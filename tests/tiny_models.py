@@ -1,0 +1,118 @@
+"""Real architectures with tiny random weights, saved as a user's model would be."""
+
+import asyncio
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from worldloop import Observation
+from worldloop.models.loading import load_network
+from worldloop.models.nano import build_nano
+from worldloop.recipes.schema import MemorySettings, ModelSettings, NanoSettings
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLVLM_128_PIXELS = {
+    "do_image_splitting": False,
+    "size": {"longest_edge": 128},
+    "max_image_size": {"longest_edge": 128},
+    "image_seq_len": 4,
+}
+
+_SPECIAL = ["<|im_end|>", "<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+
+# Like Qwen3's, it drops the reasoning of earlier replies.
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% for part in ([{'text': m.content}] if m.content is string else m.content) %}"
+    "{% if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% elif m.role == 'assistant' %}{{ part.text.split('</think>')[-1] }}"
+    "{% else %}{{ part.text }}{% endif %}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def byte_tokenizer(template=CHATML):
+    """One token for each byte, and one for "ab"."""
+    vocabulary = {piece: index for index, piece in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("a", "b")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIAL)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=template
+    )
+
+
+def _text(tokenizer, **more):
+    return {
+        "vocab_size": len(tokenizer) + 7,  # real models pad their vocabulary too
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "initializer_range": 0.1,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": None,
+        **more,
+    }
+
+
+def qwen_processor(processor_class, patch, pixels=(32 * 32, 128 * 128)):
+    size = {"shortest_edge": pixels[0], "longest_edge": pixels[1]}
+    images = transformers.Qwen2VLImageProcessor(patch_size=patch, size=size)
+    video_class = transformers.Qwen2VLVideoProcessor if patch == 14 else transformers.Qwen3VLVideoProcessor
+    return processor_class(images, byte_tokenizer(), video_class(), chat_template=CHATML)
+
+
+def qwen_token_ids(tokenizer):
+    names = ["vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"]
+    return dict(zip(names, tokenizer.convert_tokens_to_ids(_SPECIAL[2:]), strict=True))
+
+
+def _qwen(name):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
+    if name == "qwen2_5_vl":
+        processor = qwen_processor(transformers.Qwen2_5_VLProcessor, 14)
+        config_class, text, vision = transformers.Qwen2_5_VLConfig, {}, {**vision, "fullatt_block_indexes": [1]}
+    elif name == "qwen3_vl":
+        processor = qwen_processor(transformers.Qwen3VLProcessor, 16)
+        config_class, text = transformers.Qwen3VLConfig, {"head_dim": 16}
+        vision |= {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
+    else:
+        processor = qwen_processor(transformers.Qwen3VLProcessor, 16)
+        config_class, vision = transformers.Qwen3_5Config, {**vision, "num_position_embeddings": 16}
+        text = {"head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}
+        text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    text = _text(processor.tokenizer, rope_parameters=rope, **text)
+    config = config_class(text_config=text, vision_config=vision, **qwen_token_ids(processor.tokenizer))
+    return transformers.AutoModelForImageTextToText.from_config(config), processor
+
+
+def save_tiny(name, folder):
+    torch.manual_seed(0)
+    if name == "nano":
+        return build_nano(folder, [Observation("Look at the lake.")] * 2, NanoSettings(width=64, layers=2), seed=0)
+    if name.startswith("qwen"):
+        model, processor = _qwen(name)
+    else:
+        processor = byte_tokenizer(None if name == "gpt2" else CHATML)
+        ends = {"bos_token_id": None, "eos_token_id": processor.eos_token_id}
+        config = {
+            "llama": transformers.LlamaConfig(**_text(processor)),
+            "mistral": transformers.MistralConfig(**_text(processor, sliding_window=16)),
+            "gpt2": transformers.GPT2Config(vocab_size=len(processor), n_embd=32, n_layer=2, n_head=2, **ends),
+        }[name]
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return None
+
+
+def load(source, memory=None, **settings):
+    settings = ModelSettings.model_validate({"name": str(source), "device": "cpu", **settings})
+    return asyncio.run(load_network(settings, memory or MemorySettings()))
