@@ -12,11 +12,11 @@ from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Task
 from worldloop.episode import Message, Reply
 from worldloop.models import Request, Sampling
+from worldloop.models.budget import TokenBudget
 from worldloop.models.sampler import Sampler
 from worldloop.recipes.schema import AgentSettings, MemorySettings, Stage
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play
-from worldloop.models.budget import TokenBudget
 from worldloop.training.credit import assign_credit
 from worldloop.training.learner import Learner
 

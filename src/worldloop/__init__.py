@@ -7,6 +7,7 @@ from worldloop.episode import Ending, Episode, Observation, State, Step, Turn
 from worldloop.errors import RunError, UsageError
 from worldloop.lazy import lazy_exports
 from worldloop.reasoning import GridState
+from worldloop.runs.watcher import Watcher
 
 if TYPE_CHECKING:
     from worldloop.evaluation import evaluate
@@ -24,6 +25,7 @@ __all__ = [
     "Step",
     "Turn",
     "UsageError",
+    "Watcher",
     "evaluate",
     "load_recipe",
     "train",

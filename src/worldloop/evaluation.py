@@ -42,7 +42,9 @@ class Evaluation:
     episodes: Sequence[Episode]
 
     def summary(self) -> dict[str, Any]:
-        return {"env": self.env, "model": self.model, "split": self.split, "held_out": self.held_out} | asdict(self.scores)
+        return {"env": self.env, "model": self.model, "split": self.split, "held_out": self.held_out} | asdict(
+            self.scores
+        )
 
 
 def evaluate(
@@ -79,7 +81,9 @@ def evaluate(
             tasks = await Tasks.open(spec, pool)
             player = SCRIPTED.get(model) or await _load_player(model, run, recipe, device, settings.max_context)
             how = Agent.from_settings(settings)
-            played = await play_held_out(player, [tasks], split, count, how, pool, memory.concurrency, watcher or Watcher())
+            played = await play_held_out(
+                player, [tasks], split, count, how, pool, memory.concurrency, watcher or Watcher()
+            )
         scores = score(played)
         if scores.errors == scores.episodes:
             raise EnvError(scores.first_error)

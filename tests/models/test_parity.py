@@ -78,7 +78,8 @@ def test_batched_and_packed_rows_equal_each_row_alone_in_bare_transformers(netwo
         with torch.no_grad():
             logits = net.model(**plain_inputs(net, [sample.tokens], "right")).logits[0] / 0.7
         alone += [logits[t - 1, sample.tokens.ids[t]] - logits[t - 1, allowed].logsumexp(0) for t in sample.targets]
-    for net.fast in {net.fast, False}:
+    for fast in {net.fast, False}:
+        net.fast = fast
         torch.testing.assert_close(logprobs(net, batch.all_samples, 4096, 0.7), torch.stack(alone), atol=1e-4, rtol=0)
 
 

@@ -141,7 +141,9 @@ def check_env(env: EnvName, option: Options = None, as_json: AsJson = False) -> 
 @app.command()
 def view(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders that train or eval wrote.")],
-    out: Annotated[Path | None, typer.Option(help="By default DIR/report.html, or comparison.html for several.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="By default DIR/report.html, or comparison.html for several.")
+    ] = None,
     browser: Annotated[bool, typer.Option("--open/--no-open", help="Open it in a browser.")] = True,
 ) -> None:
     """Write one self-contained HTML report, and open it."""

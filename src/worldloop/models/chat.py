@@ -94,13 +94,17 @@ class Chat:
                 "choose a vision-language model, or the option view=text in the grid games"
             )
         # The ids depend on the images' sizes, and not on their pixels.
-        shape = [(m.role, *(part if isinstance(part, str) else part.size for part in m.content.parts)) for m in messages]
+        shape = [
+            (m.role, *(part if isinstance(part, str) else part.size for part in m.content.parts)) for m in messages
+        ]
         key = (after_reply, *shape)
         if (ids := self._encoded.get(key)) is None:
             text = self._render([*_EXCHANGE, *messages] if after_reply else messages)
             text = text.partition(_SENTINEL)[2] if after_reply else text
             if images:
-                ids = tuple(map(int, self.processor(text=[text], images=[images], add_special_tokens=False).input_ids[0]))
+                ids = tuple(
+                    map(int, self.processor(text=[text], images=[images], add_special_tokens=False).input_ids[0])
+                )
             else:
                 ids = tuple(self.tokenizer.encode(text, add_special_tokens=False))
             self._encoded.put(key, ids)
@@ -108,7 +112,9 @@ class Chat:
 
     def _length_of(self, image: Image.Image) -> int:
         if image.size not in self._picture_lengths:
-            self._picture_lengths[image.size] = int((self.process_images([[image]])["input_ids"] == self.image_id).sum())
+            self._picture_lengths[image.size] = int(
+                (self.process_images([[image]])["input_ids"] == self.image_id).sum()
+            )
         return self._picture_lengths[image.size]
 
     def _render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:

@@ -86,7 +86,9 @@ class FastEngine:
         queries = self.tensor([span.start for span in spans])[:, None] + self.tensor(range(width))
         visible = self.tensor(range(longest)) <= queries[:, :, None]
         lasts = [row * width + s.stop - s.start - 1 for row, s in enumerate(spans) if s.stop == len(s.layout.ids)]
-        return self.forward(span_inputs(self.network, [[s] for s in spans]), visible, Exchange(swap), self.tensor(lasts))
+        return self.forward(
+            span_inputs(self.network, [[s] for s in spans]), visible, Exchange(swap), self.tensor(lasts)
+        )
 
 
 class _Decoder:
@@ -113,13 +115,17 @@ class _Decoder:
             self.buffers[name][:count, column : column + 1] = states
             return self.buffers[name][:count, : column + 1]
 
-        positions = np.array([[[self.first_positions[draft] + column - self.start] for draft in self.drafts]] * self.axes)
+        positions = np.array(
+            [[[self.first_positions[draft] + column - self.start] for draft in self.drafts]] * self.axes
+        )
         inputs = {
             "input_ids": engine.tensor([draft.ids[-1:] for draft in self.drafts]),
             "position_ids": position_ids(engine.network, positions),
         }
         visible = self.visible[:count, None, : column + 1]
-        extend(engine.network, self.drafts, engine.forward(inputs, visible, Exchange(swap), engine.tensor(range(count))))
+        extend(
+            engine.network, self.drafts, engine.forward(inputs, visible, Exchange(swap), engine.tensor(range(count)))
+        )
         self.column += 1
         if finished := [row for row, draft in enumerate(self.drafts) if draft.done]:
             self._keep([row for row in finished if self.drafts[row].continues])

@@ -41,7 +41,9 @@ async def load_network(
     adapter = _add_lora(model, settings.lora, seed) if settings.lora and training else None
     if memory.activation_checkpointing and training:
         if not model.supports_gradient_checkpointing:
-            raise UsageError(f"{settings.name} has no activation checkpointing; turn memory.activation_checkpointing off")
+            raise UsageError(
+                f"{settings.name} has no activation checkpointing; turn memory.activation_checkpointing off"
+            )
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
     images = ImageEncoder(model.to(device), chat, frozen_vision or not training, memory.image_cache_mb * 2**20)

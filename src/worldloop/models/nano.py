@@ -31,7 +31,9 @@ def nano_tokenizer(corpus: Iterable[str]) -> Any:
     for text, count in Counter(corpus).items():
         for piece in re.findall(_PHRASE, text) + re.findall(r" ?[A-Za-z]+|</?[a-z]+>", text):
             counts[piece] += count
-    common = [to_bytes.pre_tokenize_str(piece)[0][0] for piece, n in counts.most_common(_MOST_PIECES) if piece and n > 1]
+    common = [
+        to_bytes.pre_tokenize_str(piece)[0][0] for piece, n in counts.most_common(_MOST_PIECES) if piece and n > 1
+    ]
     pieces = dict.fromkeys([*sorted(pre_tokenizers.ByteLevel.alphabet()), *sorted(common)])
     # With equal scores, the unigram model takes the fewest pieces.
     tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces]))

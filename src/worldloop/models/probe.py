@@ -55,7 +55,10 @@ async def _disagreement(network: Network, memory: MemorySettings) -> str | None:
     async def converse(seed: int) -> Trace:
         messages = [Message("user", Observation("Look.", sights[0], "Now what?" * seed))]
         first = await sampler.reply(Request(messages, sampling, seed, continues=True))
-        messages += [Message("assistant", Observation(first.text), first.trace), Message("user", Observation(sights[1]))]
+        messages += [
+            Message("assistant", Observation(first.text), first.trace),
+            Message("user", Observation(sights[1])),
+        ]
         trace = (await sampler.reply(Request(messages, sampling, seed))).trace
         assert trace is not None
         return trace

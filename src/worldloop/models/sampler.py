@@ -44,7 +44,9 @@ class Sampler:
         limit = min(sampling.max_context or self.network.max_context, self.network.max_context)
         if len(context) >= limit:
             raise ContextFull(f"the context has {len(context)} tokens, and the limit is {limit}")
-        draft = Draft(context, sampling, min(sampling.max_tokens, limit - len(context)), request.seed, request.continues)
+        draft = Draft(
+            context, sampling, min(sampling.max_tokens, limit - len(context)), request.seed, request.continues
+        )
         done = self._waiting[draft] = asyncio.get_running_loop().create_future()
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._serve())

@@ -44,7 +44,9 @@ class ImageEncoder:
         if self.frozen:
             table = torch.cat([cached["features"] for cached in self._cached(pictures)], dim=1)
         else:
-            runs = itertools.groupby(zip(pictures, self._cached(pictures), strict=True), lambda pair: pair[0].image.size)
+            runs = itertools.groupby(
+                zip(pictures, self._cached(pictures), strict=True), lambda pair: pair[0].image.size
+            )
             table = torch.cat([self._encode([pixels for _, pixels in run]) for _, run in runs], dim=1)
         first, *deeper = table.index_select(1, tokens)
         output = BaseModelOutputWithPooling(pooler_output=[first])
@@ -77,4 +79,6 @@ class ImageEncoder:
         inputs = {key: torch.cat([one[key] for one in pixels]).to(self._model.device) for key in pixels[0]}
         output = self._model.base_model.get_image_features(**inputs, return_dict=True)
         depths = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        return torch.stack([(depth if isinstance(depth, Tensor) else torch.cat(depth)).flatten(0, -2) for depth in depths])
+        return torch.stack(
+            [(depth if isinstance(depth, Tensor) else torch.cat(depth)).flatten(0, -2) for depth in depths]
+        )

@@ -119,6 +119,8 @@ async def pay(group: Sequence[Episode], rewards: Sequence[Reward]) -> list[Episo
             for turn_parts, more in zip(episode_parts, added, strict=True):
                 turn_parts.update(more)
     return [
-        replace(episode, turns=tuple(replace(turn, rewards=paid) for turn, paid in zip(episode.turns, row, strict=True)))
+        replace(
+            episode, turns=tuple(replace(turn, rewards=paid) for turn, paid in zip(episode.turns, row, strict=True))
+        )
         for episode, row in zip(group, parts, strict=True)
     ]

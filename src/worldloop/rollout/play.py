@@ -156,7 +156,9 @@ class _Game:
 
     async def _ask(self, model: Model, max_tokens: int, seed: int = 0, continues: bool = False) -> Reply:
         messages = self.agent.messages(self.instructions, self.turns, self.observation)
-        return await model.reply(Request(messages, replace(self.agent.sampling, max_tokens=max_tokens), seed, continues))
+        return await model.reply(
+            Request(messages, replace(self.agent.sampling, max_tokens=max_tokens), seed, continues)
+        )
 
     async def _look_ahead(self) -> Trace | None:
         try:

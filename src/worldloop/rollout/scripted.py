@@ -23,7 +23,9 @@ class Scripted:
         if generator.random() < self.expert_share:
             for _ in range(handle.actions_per_turn):
                 if (action := await handle.expert()) is None:
-                    raise EnvError(f"{handle.spec.label}: expert() gave no action; define it, or play without an expert")
+                    raise EnvError(
+                        f"{handle.spec.label}: expert() gave no action; define it, or play without an expert"
+                    )
                 yield action
         else:
             for _ in range(generator.randint(1, handle.actions_per_turn)):

@@ -23,7 +23,9 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise RunError(f"cannot write {path}: {cause}. What was saved before is whole; mend it and run again") from error
+        raise RunError(
+            f"cannot write {path}: {cause}. What was saved before is whole; mend it and run again"
+        ) from error
 
 
 @contextmanager

@@ -35,7 +35,9 @@ class Learner:
         self._parts = {"policy": network.trainable(), "critic": self.critic.trainable() if self.critic else {}}
         rates = {"policy": stage.lr, "critic": (algorithm and algorithm.critic_lr) or stage.lr}
         groups = [{"params": list(part.values()), "peak_lr": rates[name]} for name, part in self._parts.items() if part]
-        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, stage.beta2), weight_decay=stage.weight_decay, fused=True)
+        self.optimizer = torch.optim.AdamW(
+            groups, betas=(0.9, stage.beta2), weight_decay=stage.weight_decay, fused=True
+        )
 
     def values(self, samples: Sequence[Sample]) -> Tensor:
         critic = self.critic

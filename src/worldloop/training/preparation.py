@@ -39,14 +39,14 @@ async def check_fit(recipe: Recipe, agent: Agent, tasks: Tasks, pool: EnvPool) -
                 "define it, or set agent.strategy to free_think or no_think"
             )
         if any(share > 0 for share in shares) and await handle.expert() is None:
-            raise UsageError(f"an sft stage needs an expert, and {label} has no expert(); define it, or set expert_share=0")
+            raise UsageError(
+                f"an sft stage needs an expert, and {label} has no expert(); define it, or set expert_share=0"
+            )
         if any(share < 1 for share in shares) and not handle.env.actions:
             raise UsageError(f"random turns need a list to choose from, and {label} has no `actions`; define them")
 
 
-async def prepare_network(
-    recipe: Recipe, agent: Agent, mix: Sequence[Tasks], pool: EnvPool, run: RunFolder
-) -> Network:
+async def prepare_network(recipe: Recipe, agent: Agent, mix: Sequence[Tasks], pool: EnvPool, run: RunFolder) -> Network:
     """The model as it was before the first step."""
     folder = run.initial_model if recipe.model.name == NANO else None
     if folder and not run.checkpoints():

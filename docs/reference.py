@@ -1,0 +1,47 @@
+"""Rewrites the tables of settings in recipes.md from the schema: `python docs/reference.py`."""
+
+import json
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from worldloop.recipes import schema
+
+PAGE = Path(__file__).with_name("recipes.md")
+MARKER = "<!-- docs/reference.py writes the rest of this page. -->\n"
+SECTIONS = {
+    "Top level": schema.Recipe,
+    "`model`": schema.ModelSettings,
+    "`model.lora`": schema.LoraSettings,
+    "`model.nano`": schema.NanoSettings,
+    "Each of `envs`": schema.EnvSettings,
+    "`agent`": schema.AgentSettings,
+    "`rewards`": schema.RewardSettings,
+    "Each of `stages`": schema.Stage,
+    "A stage's `algorithm`": schema.AlgorithmSettings,
+    "`evaluation`": schema.EvaluationSettings,
+    "`memory`": schema.MemorySettings,
+    "`logging`": schema.LoggingSettings,
+}
+
+
+def table(section: type[BaseModel]) -> str:
+    rows = ["| Key | Default | Meaning |", "|---|---|---|"]
+    for name, field in section.model_fields.items():
+        if field.is_required():
+            default = "required"
+        elif isinstance(field.default, BaseModel) or field.default in (None, "", {}):
+            default = ""
+        else:
+            default = f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
+        rows.append(f"| `{name}` | {default} | {(field.description or '').replace(' * ', ' · ')} |")
+    return "\n".join(rows)
+
+
+def page() -> str:
+    tables = [f"\n### {title}\n\n{table(section)}\n" for title, section in SECTIONS.items()]
+    return PAGE.read_text(encoding="utf-8").partition(MARKER)[0] + MARKER + "".join(tables)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

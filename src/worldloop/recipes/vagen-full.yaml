@@ -1,0 +1,57 @@
+# VAGEN-Full's published settings: Qwen2.5-VL-3B, the WorldModeling Reward and Bi-Level GAE. Needs a very large GPU.
+# Two fully trained copies of the model take about 120 GB. docs/recipes.md has the overrides for an 80 GB card.
+seed: 0
+model:
+  name: Qwen/Qwen2.5-VL-3B-Instruct
+  freeze_vision: false
+envs:
+  - name: sokoban
+    options: {tile: 84}  # 504 px, the nearest to 512 that the model's 28 px patches divide
+agent:
+  strategy: world_modeling
+  representation: natural
+  context: history
+  max_tokens: 200
+  temperature: 0.7
+  top_p: 0.95
+rewards:
+  format: 0.5
+  state: 0.5
+  prediction: 0.5
+  repetition: 0.1
+  shaping: bonus
+stages:
+  - kind: rl
+    steps: 300
+    tasks: 128
+    minibatch: 32
+    epochs: 1
+    lr: 1e-6
+    grad_clip: 1.0
+    algorithm:
+      name: bi_level_ppo
+      gamma_token: 1.0
+      gamma_turn: 0.95
+      lam_token: 1.0
+      lam_turn: 1.0
+      clip_low: 0.2
+      clip_high: 0.2
+      entropy: 0.001
+      kl: 0.001
+      kl_in: reward
+      critic: model
+      critic_lr: 1e-5
+      value_clip: 0.5
+evaluation:
+  episodes: 256
+  every: 20
+  validation_episodes: 128
+memory:
+  train_tokens: 8192
+  sample_tokens: 262144
+  cache_tokens: 262144
+  image_cache_mb: 4096
+  activation_checkpointing: true
+logging:
+  checkpoint_every: 20
+  keep_checkpoints: 1

@@ -1,0 +1,99 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.games import run_episodes, spec
+from worldloop.envs import FrozenLake, Sokoban
+from worldloop.rollout.scripted import SCRIPTED
+
+
+def lake(**options):
+    game = FrozenLake(view="text", **options)
+    game.reset(0)
+    game.player, game.goal, game.holes = (0, 0), (0, 2), {(1, 0)}
+    return game
+
+
+def room():
+    game = Sokoban(view="text")
+    game.floor = frozenset((1, column) for column in range(1, 5))
+    game.player, game.boxes, game.targets = (1, 1), frozenset({(1, 2)}), frozenset({(1, 4)})
+    return game
+
+
+def test_the_goal_pays_ten_and_the_edge_holds():
+    game = lake()
+    assert game.step("UP").observation.text == "P _ G _\nO _ _ _\n_ _ _ _\n_ _ _ _"
+    assert game.step(" right ").reward == 0
+    step = game.step("Right")
+    assert (step.reward, step.terminated, step.success, step.observation.text[:7]) == (10, True, True, "_ _ √ _")
+
+
+def test_a_hole_ends_the_episode():
+    step = lake().step("Down")
+    assert (step.reward, step.terminated, step.success) == (0, True, False)
+    assert step.observation.text.splitlines()[1] == "X _ _ _"
+
+
+def test_slipping_goes_sideways():
+    game = lake(slip=1.0)
+    game.player = (2, 2)
+    game.step("Up")
+    assert game.player in [(2, 1), (2, 3)]
+
+
+def test_a_fifth_of_the_free_tiles_are_holes():
+    game = FrozenLake(view="text")
+    holes = sum(game.reset(seed).text.count("O") for seed in range(2000))
+    assert holes / (2000 * 14) == pytest.approx(0.2, abs=0.015)
+
+
+def test_sokoban_pays_for_a_box_on_its_target_and_charges_for_each_move():
+    game = room()
+    steps = [game.step(move) for move in ("Up", "Right", "Right")]
+    assert [step.reward for step in steps] == pytest.approx([-0.1, -0.1, 10.9])
+    assert steps[-1].success and steps[-1].observation.text.splitlines()[1] == "# _ _ P √ #"
+
+
+def test_a_box_off_its_target_costs_one_and_walls_and_boxes_block():
+    game = room()
+    game.boxes, game.targets = frozenset({(1, 2), (1, 4)}), frozenset({(1, 2), (1, 1)})
+    pushed, blocked = game.step("Right"), game.step("Right")
+    assert pushed.reward == pytest.approx(-1.1)
+    assert blocked.observation.text.splitlines()[1] == "# O S X X #"
+
+
+@pytest.mark.parametrize("game", [lake(), room()])
+def test_an_unknown_action_is_invalid_and_free(game):
+    step = game.step("Jump")
+    assert (step.valid, step.reward, step.terminated) == (False, 0, False)
+
+
+def test_every_sokoban_level_takes_one_to_five_moves():
+    episodes = run_episodes(SCRIPTED["expert"], spec("sokoban", view="text"), range(150))
+    assert all(episode.success for episode in episodes)
+    assert {sum(len(turn.actions) for turn in episode.turns) for episode in episodes} == {1, 2, 3, 4, 5}
+
+
+def test_the_frozenlake_expert_never_falls_in():
+    episodes = run_episodes(SCRIPTED["expert"], spec("frozenlake", view="text"), range(300))
+    assert all(episode.success or len(episode.turns) == 3 for episode in episodes)
+    assert sum(episode.success for episode in episodes) >= 297
+
+
+@pytest.mark.parametrize("game", [FrozenLake(tile=16), Sokoban(tile=16)])
+def test_pictures_carry_no_text_and_tell_all_boards_apart(game):
+    seen = {game.reset(seed).fingerprint(): tuple(game.board()) for seed in range(100)}
+    assert len(set(seen.values())) == len(seen) > 90
+    assert game.reset(0).text == "" and game.reset(0).images[0].size == (16 * game.size,) * 2
+
+
+def test_a_seed_names_the_same_task_in_every_process():
+    code = "from worldloop.envs import *; print([game().reset(7).fingerprint() for game in (FrozenLake, Sokoban)])"
+    outputs = {
+        subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "PYTHONHASHSEED": salt})
+        for salt in "12"
+    }
+    assert len(outputs) == 1

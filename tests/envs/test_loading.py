@@ -1,0 +1,52 @@
+import pytest
+
+from worldloop import UsageError
+from worldloop.envs.loading import env_class
+
+FILE = """
+from helper_beside_it import WORD
+from worldloop import Env
+
+class Whole(Env):
+    instructions = WORD
+    def reset(self, seed): ...
+    def step(self, action): ...
+
+class Half(Env):
+    def reset(self, seed): ...
+
+class Other: ...
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "game.py").write_text(FILE)
+    (tmp_path / "helper_beside_it.py").write_text("WORD = 'hello'")
+    (tmp_path / "broken.py").write_text("x = 1\nx / 0")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.usefixtures("folder")
+def test_a_class_loads_from_a_file_that_imports_its_neighbour():
+    assert env_class("game.py:Whole", {}).instructions == "hello"
+
+
+@pytest.mark.usefixtures("folder")
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("frozenlak", {}, 'did you mean "frozenlake"'),
+        ("frozenlake", {"sise": 5}, 'no option "sise"; did you mean "size"'),
+        ("game.py", {}, "game.py:ClassName"),
+        ("gone.py:Whole", {}, "no file gone.py"),
+        ("game.py:Wholle", {}, 'did you mean "Whole"'),
+        ("game.py:Half", {}, "must define step"),
+        ("game.py:Other", {}, "subclass of worldloop.Env"),
+        ("broken.py:X", {}, r"ZeroDivisionError.*broken.py:2"),
+        ("no.such.module:X", {}, "No module named"),
+    ],
+)
+def test_a_bad_name_says_what_is_wrong(name, options, message):
+    with pytest.raises(UsageError, match=message):
+        env_class(name, options)

@@ -1,0 +1,34 @@
+"""A recipe that takes seconds, and ways to run it."""
+
+import subprocess
+import sys
+
+from safetensors.torch import load_file
+
+from worldloop import load_recipe
+
+QUICK = [
+    "model.nano={width: 32, layers: 1}",
+    "envs=[{name: frozenlake, options: {tile: 8}}, {name: sokoban, options: {tile: 8}}]",
+    "agent={context: history, max_tokens: 20, temperature: 1.0}",
+    "stages=[{kind: sft, steps: 4, tasks: 4, lr: 1e-2}, "
+    "{kind: rl, steps: 4, tasks: 4, minibatch: 2, lr: 1e-3, algorithm: {kl: 0.01}}]",
+    "evaluation={episodes: 3, untrained: false, every: 3, validation_episodes: 2}",
+    "logging={checkpoint_every: 1, sample_episodes: 2}",
+]
+
+
+def quick(*overrides):
+    return load_recipe("demo", [*QUICK, *overrides])
+
+
+def command(out, *overrides):
+    return [sys.executable, "-m", "worldloop", "train", "demo", *QUICK, *overrides, "--out", str(out)]
+
+
+def start(out, *overrides):
+    return subprocess.Popen(command(out, *overrides), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+
+
+def final_weights(out):
+    return {name: tensor.numpy().tobytes() for name, tensor in load_file(out / "model/model.safetensors").items()}

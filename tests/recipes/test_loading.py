@@ -1,0 +1,145 @@
+import time
+from pathlib import Path
+
+import pytest
+
+from worldloop import UsageError, load_recipe
+from worldloop.recipes.changes import changes_between
+from worldloop.recipes.loading import built_in_recipes, dump_recipe
+
+RECIPE = """\
+model: nano
+envs: [frozenlake]
+stages:
+  - kind: rl
+    steps: 10
+    lr: 1e-6
+    algorithm:
+      gamma_turn: 0.9
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def from_content(content=RECIPE, *overrides):
+        Path("recipe.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_recipe("recipe.yaml", overrides)
+
+    return from_content
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        RECIPE.encode("utf-8-sig"),
+        RECIPE.replace("\n", "\r\n").encode("utf-8-sig"),
+        RECIPE.encode("utf-16"),
+        "---\n# mine\n\n" + RECIPE.rstrip(),
+        RECIPE.replace("1e-6", "1.0E-06").replace("10", "010"),
+        RECIPE.replace("\n", " \t\n"),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_clean_recipe(load, content):
+    assert load(content) == load()
+    assert load(content).stages[0].lr == 0.000001
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("gamma_turn", "gama_turn", 'recipe.yaml:8: unknown key "gama_turn"; did you mean "gamma_turn"?'),
+        ("steps", "stpes", 'recipe.yaml:5: unknown key "stpes"; did you mean "steps"?'),
+        ("steps: 10", "steps: ten", "recipe.yaml:5: stages.0.steps must be a whole number, not 'ten'"),
+        ("steps: 10", "steps: true", "recipe.yaml:5: stages.0.steps must be a whole number, not True"),
+        ("1e-6", "-1", "recipe.yaml:6: stages.0.lr must be greater than 0, not -1"),
+        ("1e-6", ".nan", "recipe.yaml:6: stages.0.lr must be a finite number"),
+        ("    lr: 1e-6\n", "", 'recipe.yaml:4: "stages.0.lr" is missing'),
+        ("kind: rl", "kind: ppo", "recipe.yaml:4: stages.0.kind must be 'sft' or 'rl', not 'ppo'"),
+        ("gamma_turn: 0.9", "name: grpo", "recipe.yaml:4: grpo compares episodes of one task"),
+        ("gamma_turn: 0.9", "name: gpro", 'unknown algorithm "gpro"; did you mean "grpo"?'),
+        ("model: nano", "model: nano\nmodel: gpt2", 'recipe.yaml:2: "model" is already set on line 1'),
+        ("model: nano", "model: nano\ntemperature: 1", "did you mean agent.temperature?"),
+        ("model: nano", "model: nano\nversion: 2", "upgrade worldloop"),
+        ("    steps", "\tsteps", "recipe.yaml:5: YAML does not allow a tab here"),
+        ("[frozenlake]", "[frozenlake", "recipe.yaml:3: while parsing"),
+        ("nano", "!!python/object/apply:os.getcwd []", "could not determine a constructor"),
+        (RECIPE, "", "a recipe needs the keys model, envs and stages"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(load, old, new, message):
+    with pytest.raises(UsageError) as error:
+        load(RECIPE.replace(old, new))
+    assert message in str(error.value) and "\n" not in str(error.value)
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (RECIPE + "#" * 300_000, "larger than 256 kB"),
+        ("a: " + "[" * 100_000, "deeper than 20"),
+        (BOMB, "more than 20000 values"),
+        ("a: &a [*a]", "deeper than 20"),
+        ("# café\n".encode("latin-1") + RECIPE.encode(), "save it as UTF-8"),
+    ],
+    ids=["large", "deep", "aliases", "cycle", "latin-1"],
+)
+def test_a_file_past_the_limits_is_refused_quickly(load, content, message):
+    began = time.process_time()
+    with pytest.raises(UsageError, match=message):
+        load(content)
+    assert time.process_time() - began < 2
+
+
+def test_overrides_reach_stages_by_name_or_number_and_expand_short_forms(load):
+    overrides = ["stages.rl.lr=3e-4", "stages.0.group_size=4", "model.lora.rank=2", "envs.frozenlake.options.size=5"]
+    recipe = load(RECIPE, *overrides, "stages.rl.algorithm.name=grpo")
+    stage = recipe.stages[0]
+    assert (stage.lr, stage.group_size, stage.algorithm.advantage, stage.algorithm.gamma_turn) == (
+        3e-4,
+        4,
+        "group",
+        0.9,
+    )
+    assert (recipe.model.name, recipe.model.lora.rank, recipe.envs[0].options) == ("nano", 2, {"size": 5})
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sed=1", 'sed=1: unknown key "sed"; did you mean "seed"?'),
+        ("agnet.top_k=1", 'agnet.top_k=1: unknown key "agnet"; did you mean "agent"?'),
+        ("seed=x", "seed=x: seed must be a whole number"),
+        ("lr=1e-6", "did you mean stages.N.lr?"),
+        ("stages.3.lr=1", 'no item "3"; choose from rl'),
+        ("seed", "not of the form key=value"),
+        ("agent.strategy=worldmodeling", 'did you mean "world_modeling"?'),
+        ("agent.temperature=0", "RL has to sample"),
+    ],
+)
+def test_a_bad_override_is_named(load, override, message):
+    with pytest.raises(UsageError) as error:
+        load(RECIPE, override)
+    assert message in str(error.value)
+
+
+def test_a_reward_for_a_statement_that_the_strategy_never_makes_is_refused():
+    with pytest.raises(UsageError, match=r"rewards.prediction pays for <prediction>"):
+        load_recipe("demo", ["agent.strategy=state_estimation"])
+
+
+@pytest.mark.parametrize("name", [*built_in_recipes(), str(Path("examples/key_and_door.yaml").resolve())])
+def test_a_resolved_recipe_reads_back_unchanged(load, name):
+    recipe = load_recipe(name)
+    assert load(dump_recipe(recipe)) == recipe
+
+
+def test_only_step_counts_memory_and_logging_may_change():
+    overrides = ["stages.rl.steps=7", "memory.train_tokens=9", "logging.max_episodes=1", "seed=3", "stages.rl.lr=1"]
+    changes = changes_between(load_recipe("demo"), load_recipe("demo", overrides))
+    assert len(changes) == 5
+    assert [change.key for change in changes if not change.allowed] == ["seed", "stages.1.lr"]

@@ -1,0 +1,90 @@
+"""The report, in a real browser."""
+
+import os
+import shutil
+from dataclasses import asdict, replace
+
+import pytest
+
+from tests.games import Says, run_episodes, spec
+from worldloop import UsageError
+from worldloop.rollout.scores import score
+from worldloop.rollout.scripted import SCRIPTED
+from worldloop.runs.folder import RunFolder
+from worldloop.runs.report import write_report
+
+HOSTILE = "</script><img src=x onerror=\"document.title='owned'\"><!-- {{ 7 * 7 }} & <b>bold"
+REPLY = (
+    f"<think><observation>goal: above left</observation><reasoning>{HOSTILE}</reasoning>"
+    "<prediction>nothing</prediction></think><answer>Up, <i>Jump</i></answer>"
+)
+
+
+@pytest.fixture
+def run(tmp_path):
+    run = RunFolder(tmp_path / "<u>run")
+    with run.claim("train"):
+        (said,) = run_episodes(Says(REPLY), spec("frozenlake", ice=1.0))
+        turn = replace(said.turns[0], rewards={"task": 1.0, "state": -0.25})
+        solved = run_episodes(SCRIPTED["expert"], spec("sokoban", view="text"), range(3))
+        run.episodes.save(2, "validation", solved, "natural")
+        run.episodes.save(3, "test", [replace(said, turns=(turn,), instructions=HOSTILE), *solved], "natural")
+        scores = asdict(score(solved))
+        for step in (1, 2, 3):
+            run.log({"step": step, "kind": "train", "stage": HOSTILE, "entropy": 1 / step, **scores})
+        run.log({"step": 2, "kind": "validation", "stage": HOSTILE, **scores})
+        run.log({"step": 3, "kind": "test", "stage": HOSTILE, **scores})
+    return run
+
+
+@pytest.fixture
+def page(run):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not chromium and not os.environ.get("CI"):
+        pytest.skip("needs Chromium: apt-get install chromium")
+    from playwright.sync_api import sync_playwright
+
+    write_report([run], run.report_file)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page, problems = browser.new_page(), []
+        page.on("pageerror", problems.append)
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("request", lambda request: request.url == run.report_file.as_uri() or problems.append(request.url))
+        page.goto(run.report_file.as_uri())
+        yield page
+        browser.close()
+    assert problems == []
+
+
+def test_a_turn_shows_its_picture_the_statement_beside_the_truth_and_each_reward(page, run):
+    turn = page.locator(".turn").first
+    assert turn.locator("img").evaluate("image => image.naturalWidth") == 256
+    truth = run.episodes.load()[3]["turns"][0]["state_before"]
+    assert turn.locator("tr").nth(1).locator("td").all_inner_texts()[:3] == ["observation", "goal: above left", truth]
+    assert turn.locator(".parts span").all_inner_texts() == ["task +1.000", "state \u22120.250"]
+    assert "invalid action" in turn.inner_text()
+
+
+def test_model_text_stays_text(page):
+    assert HOSTILE in page.locator(".turn").first.inner_text() and HOSTILE in page.locator("#scores").inner_text()
+    assert page.title() == "worldloop: <u>run"
+    assert page.locator("b, i, u, img[src=x]").count() == 0
+
+
+def test_curves_are_drawn_and_episodes_can_be_chosen(page):
+    success = page.locator("figure", has_text="Success")
+    assert len(success.locator("polyline").get_attribute("points").split()) == 3
+    assert success.locator("circle").count() == 1
+    page.select_option("#outcome", "solved")
+    assert page.locator(".list button").count() == 3
+    page.locator(".list button").nth(1).click()
+    assert "# # # # # #" in page.locator(".turn").first.inner_text()
+
+
+def test_a_damaged_or_newer_file_is_named(run):
+    good = run.metrics_file.read_text()
+    for line, message in [("{oops", "metrics.jsonl:1 is damaged"), ('{"format_version": 2}', "upgrade worldloop")]:
+        run.metrics_file.write_text(f"{line}\n{good}")
+        with pytest.raises(UsageError, match=message):
+            write_report([run], run.report_file)

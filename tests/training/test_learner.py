@@ -1,0 +1,162 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.games import Doors, as_episodes, converse, credit, gradient, learner, run_episodes, sampler, spec
+from worldloop import RunError
+from worldloop.models.scoring import logprobs
+from worldloop.recipes.schema import MemorySettings
+from worldloop.training.batch import make_batch
+
+
+def talk(net, **settings):
+    return as_episodes(converse(sampler(net), images=net.chat.sees, **settings))
+
+
+def weights(net):
+    return torch.cat([value.flatten() for value in net.snapshot().values()])
+
+
+@pytest.mark.parametrize(
+    "algorithm", ["grpo", "ppo", "turn_ppo", {"critic": "model", "kl": 0.1, "kl_in": "loss", "average": "episode"}]
+)
+def test_the_token_budget_never_changes_the_gradient(network, algorithm):
+    net = network(freeze_vision=False)
+    trainer = learner(net, algorithm=algorithm)
+    batch = credit(talk(net), trainer)
+    whole = gradient(trainer, batch)
+    assert whole.norm() > 0.01
+    torch.testing.assert_close(gradient(trainer, batch, tokens=1), whole, atol=1e-5, rtol=1e-4)
+
+
+def test_activation_checkpointing_recomputes_and_keeps_the_gradient(network):
+    found = []
+    for on in (False, True):
+        net = network("qwen3_vl", memory=MemorySettings(activation_checkpointing=on), lora={"rank": 2})
+        trainer, calls = learner(net, algorithm="grpo"), []
+        batch = credit(talk(net), trainer)
+        net.model.get_decoder().layers[0].self_attn.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
+        found.append((gradient(trainer, batch), len(calls)))
+        assert net.fast
+    torch.testing.assert_close(found[0][0], found[1][0])
+    assert found[1][1] == 2 * found[0][1]
+
+
+def test_imitation_is_the_mean_negative_log_likelihood_of_reply_tokens(network):
+    net = network()
+    batch = make_batch(talk(net, temperature=1.0))
+    loss = learner(net, kind="sft").update(batch, 0)["loss"]
+    assert loss == pytest.approx(-batch.old_logprobs.mean().item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("context", ["history", "turn"])
+@pytest.mark.parametrize(
+    ("algorithm", "first", "second"),
+    [
+        ({"name": "bi_level_ppo", "gamma_turn": 0.5}, 1 + 0.5 * 4, 4),
+        ({"name": "turn_ppo", "gamma_turn": 0.5}, 1 + 0.5 * 4, 4),
+        ({"name": "ppo"}, 5, 4),
+        ({"name": "ppo", "reward_at": "episode"}, 5, 5),
+    ],
+)
+def test_credit_crosses_turns_in_both_context_modes(network, context, algorithm, first, second):
+    net = network()
+    (episode,) = run_episodes(sampler(net), replace(spec(Doors), max_turns=2), context=context, max_tokens=3)
+    turns = tuple(replace(turn, rewards={"task": paid}) for turn, paid in zip(episode.turns, (1, 4), strict=True))
+    batch = credit([replace(episode, turns=turns)], learner(net, algorithm={**algorithm, "whiten": False}))
+    assert len(batch.all_samples) == (1 if context == "history" else 2)
+    assert batch.advantages.tolist() == [first] * 3 + [second] * 3
+
+
+@pytest.mark.parametrize(("truncate", "expected"), [(True, 1 + 0.5 * 3), (False, 1)])
+def test_only_a_truncated_episode_is_bootstrapped(network, truncate, expected):
+    net = network()
+    model = sampler(net)
+
+    class Answering:
+        async def reply(self, request):
+            return replace(await model.reply(request), text="<answer>Right</answer>")
+
+    episodes = run_episodes(Answering(), spec(Doors, truncate=truncate), lookahead=True, max_tokens=2)
+    trainer = learner(net, algorithm={"gamma_turn": 0.5})
+    trainer.critic.head.bias.data.fill_(3)
+    assert credit(episodes, trainer).returns.tolist() == [expected] * 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora": {"rank": 4}}])
+@pytest.mark.parametrize("name", ["ppo", "turn_ppo"])
+def test_the_kl_is_to_the_policy_at_the_start_of_the_stage(network, settings, name):
+    net = network(**settings)
+    learner(net, kind="sft", lr=1e-2).update(make_batch(talk(net)), 0)
+    start = network(**settings)
+    start.model.load_state_dict(net.model.state_dict())
+    trainer = learner(net, algorithm={"name": name, "kl": 0.5, "gamma_turn": 1.0, "whiten": False}, lr=1e-2)
+    assert trainer.update(credit(talk(net), trainer), 0)["kl"] < 1e-8
+
+    (episode,) = talk(net, seeds=[1])
+    batch = credit([episode], trainer)
+    kl = (batch.old_logprobs - logprobs(start, batch.all_samples, 4096, 0.7)).sum().item()
+    assert abs(kl) > 0.05
+    assert batch.returns[0].item() == pytest.approx(episode.reward - 0.5 * kl, abs=1e-4)
+
+
+@pytest.mark.parametrize("critic", ["head", "model"])
+def test_the_critic_learns_and_a_second_model_leaves_the_policy_alone(network, critic):
+    net = network()
+    trainer = learner(net, algorithm={"critic": critic, "value_clip": 10.0}, lr=3e-3)
+    batch = credit(talk(net, seeds=range(3)), trainer)
+    batch, before = replace(batch, advantages=0 * batch.advantages), weights(net)
+    losses = [trainer.update(batch, 0)["value_loss"] for _ in range(25)]
+    assert losses[-1] < losses[0] / 4
+    assert torch.equal(weights(net), before) == (critic == "model")
+
+
+def test_small_updates_survive_bfloat16(network):
+    moved = {}
+    for dtype in ("float32", "bfloat16"):
+        net = network("gpt2", dtype=dtype)
+        batch = make_batch(talk(network("gpt2"), seeds=[0], max_tokens=2))
+        trainer, before = learner(net, kind="sft", lr=1e-6), weights(net)
+        for _ in range(100):
+            trainer.update(batch, 0)
+        moved[dtype] = weights(net) - before
+        assert {value.dtype for value in trainer.state_dict().values()} == {torch.float32}
+    assert moved["float32"].abs().max() == pytest.approx(1e-4, rel=0.1)
+    assert (moved["bfloat16"] - moved["float32"]).norm() < 0.2 * moved["float32"].norm()
+
+
+def test_running_out_of_memory_in_mid_step_halves_the_budget_and_gives_the_same_gradient(network, caplog):
+    net = network()
+    trainer = learner(net, algorithm="grpo", tokens=256)
+    batch = credit(talk(net, seeds=range(6)), trainer)
+    expected, calls = gradient(trainer, batch).norm().item(), []
+
+    def fail_the_second_call(*_):
+        calls.append(1)
+        if len(calls) == 2:
+            raise torch.OutOfMemoryError
+
+    net.model.register_forward_pre_hook(fail_the_second_call)
+    assert trainer.update(batch, 0)["grad_norm"] == pytest.approx(expected, rel=1e-4)
+    assert "trying again with memory.train_tokens=128" in caplog.text
+
+
+def test_a_non_finite_loss_changes_no_weight(network):
+    net = network()
+    trainer, before = learner(net), weights(net)
+    batch = credit(talk(net), trainer)
+    with pytest.raises(RunError, match="not finite"):
+        trainer.update(replace(batch, advantages=batch.advantages * math.inf), 0)
+    assert torch.equal(weights(net), before)
+
+
+def test_a_gap_from_the_sampler_is_logged_and_warned_of(network, caplog):
+    net = network()
+    trainer = learner(net)
+    batch = credit(talk(net), trainer)
+    assert trainer.update(replace(batch, old_logprobs=batch.old_logprobs + 0.1), 0)["parity_gap"] == pytest.approx(
+        0.1, abs=1e-4
+    )
+    assert "from the sampler's" in caplog.text
