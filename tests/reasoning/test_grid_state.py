@@ -146,7 +146,9 @@ def test_any_text_scores_between_zero_and_one(words, representation):
     assert 0 <= LAKE.score(" ".join(words), representation) <= 1
 
 
-@pytest.mark.parametrize("text", ["9 holes " * 500 + "left " * 790, "P" * 7999, "1" * 7999, "goal left " * 10**6])
+@pytest.mark.parametrize(
+    "text", ["9 holes " * 500 + "left " * 790, "P" * 7999, "1" * 7999, "goal left " * 10**6], ids=lambda text: text[:7]
+)
 def test_a_runaway_statement_is_scored_quickly(text):
     began = time.process_time()
     assert max(LAKE.score(text, kind) for kind in REPRESENTATIONS) < 0.1

@@ -92,7 +92,8 @@ def _from_pretrained(source: str, processor_arguments: dict[str, Any], dtype: to
     processor_class = transformers.AutoProcessor if sees else transformers.AutoTokenizer
     try:
         processor = processor_class.from_pretrained(source, trust_remote_code=False, **processor_arguments)
-        return model_class.from_pretrained(source, dtype=dtype, trust_remote_code=False), processor
+        # By default transformers swaps in kernels from the hub, which need a network and may have no backward pass.
+        return model_class.from_pretrained(source, dtype=dtype, trust_remote_code=False, use_kernels=False), processor
     except Exception as error:
         raise UsageError(f"cannot load the model {source}: {first_line(error)}") from error
 

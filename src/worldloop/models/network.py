@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -26,7 +27,6 @@ class Network:
         self.fast = False
         self.device: torch.device = model.device
         self.config = model.config.get_text_config()
-        self.max_context: int = getattr(self.config, "max_position_embeddings", None) or 2**31
         self.cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self._head = model.get_output_embeddings()
         vocabulary, self.width = self._head.weight.shape
@@ -51,6 +51,11 @@ class Network:
             finally:
                 for module in self._checkpointed:
                     module.training = False
+
+    def context_limit(self, wanted: int | None) -> int:
+        """The most tokens in a sequence: the model's own limit, or a lower one that is wanted."""
+        own = getattr(self.config, "max_position_embeddings", None) or sys.maxsize
+        return min(wanted or own, own)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

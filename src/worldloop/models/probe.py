@@ -24,7 +24,7 @@ def parity_is_lost(gaps: torch.Tensor, dtype: torch.dtype) -> bool:
 
 async def choose_path(network: Network, memory: MemorySettings, max_context: int | None) -> None:
     """Turns the fast path on, or says why it stays off."""
-    reason = _unsupported_layers(network, min(max_context or network.max_context, network.max_context))
+    reason = _unsupported_layers(network, network.context_limit(max_context))
     try:
         reason = reason or await _disagreement(network, memory)
     except Exception as error:  # An architecture may refuse packed rows in any way.

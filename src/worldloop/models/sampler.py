@@ -1,6 +1,9 @@
 """The in-process model: it gathers concurrent requests into batches."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
 
 import torch
 
@@ -34,14 +37,19 @@ class Sampler:
         self.network, self.version = network, version
         self._engine = FastEngine(network, self._memory.cache_tokens) if network.fast else PlainEngine(network)
 
-    def release(self) -> None:
-        """Frees the KV cache."""
-        self._engine.forget()
+    @contextmanager
+    def serving(self, network: Network, version: int) -> Iterator[Self]:
+        """Loads a version, and afterwards frees the KV cache for the learner."""
+        self.load_version(network, version)
+        try:
+            yield self
+        finally:
+            self._engine.forget()
 
     async def reply(self, request: Request) -> Reply:
         chat, sampling = self.network.chat, request.sampling
         context = chat.encode(request.messages)
-        limit = min(sampling.max_context or self.network.max_context, self.network.max_context)
+        limit = self.network.context_limit(sampling.max_context)
         if len(context) >= limit:
             raise ContextFull(f"the context has {len(context)} tokens, and the limit is {limit}")
         draft = Draft(
@@ -71,8 +79,10 @@ class Sampler:
             except Exception as error:
                 failure = error
             for done in [self._waiting.pop(draft) for draft in drafts if draft in self._waiting]:
-                if not done.cancelled():
-                    done.set_exception(failure) if failure else done.set_result(None)
+                if failure and not done.cancelled():
+                    done.set_exception(failure)
+                elif not done.cancelled():
+                    done.set_result(None)
 
     async def _let_requests_arrive(self) -> None:
         count = -1

@@ -1,7 +1,8 @@
 """The state of a game on a grid: a player, and named objects with positions."""
 
+import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from worldloop.reasoning.read_prose import read_prose
 from worldloop.reasoning.relations import Cell, Relation, f1
 
 MAX_STATEMENT_CHARACTERS = 8000
+MAX_CLAIMS = 2000
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,9 @@ class GridState(State):
     def score(self, statement: str, representation: Representation) -> float:
         if len(statement) > MAX_STATEMENT_CHARACTERS:
             return 0.0
-        claims = self._read(statement, representation)
+        claims = list(itertools.islice(self._read(statement, representation), MAX_CLAIMS + 1))
+        if len(claims) > MAX_CLAIMS:
+            return 0.0
         earned = possible = 0.0
         for kind, cells in self.objects.items():
             stated = [relation for name, relation in claims if name == kind]
@@ -77,7 +81,7 @@ class GridState(State):
                 possible += weight
         return earned / possible if possible else 1.0
 
-    def _read(self, statement: str, representation: Representation) -> list[tuple[str, Relation]]:
+    def _read(self, statement: str, representation: Representation) -> Iterable[tuple[str, Relation]]:
         if representation == "symbolic":
             return read_board(statement, self.legend, width=len(self._board()[0]))
         names = names_for(tuple((kind, tuple(self.synonyms.get(kind, ()))) for kind in self.objects))

@@ -1,5 +1,6 @@
 """Reads relations out of ordinary sentences, such as "two holes lie to my left" or "I am above the goal"."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -52,19 +53,17 @@ def _scanner(names: Names) -> re.Pattern[str]:
     )
 
 
-def read_prose(statement: str, names: Names) -> list[tuple[str, Relation]]:
+def read_prose(statement: str, names: Names) -> Iterator[tuple[str, Relation]]:
     """Each (kind, relation) that the statement claims. An axis that goes unmentioned is taken as "same"."""
     text = re.sub(r"\b(north|south)(east|west)\b", r"\1 \2", normalise(statement))
-    claims = []
     for sentence in _SENTENCE.split(re.sub(r"[ \t*]+", " ", text)):
         for phrase in _phrases(sentence, names):
             objects = [kind for kind in phrase.subjects if kind != PLAYER]
             relations = list(_relations(phrase.directions))
             if phrase.landmark is None:
-                claims += [(kind, relation) for kind in objects for relation in relations]
+                yield from itertools.product(objects, relations)
             elif phrase.subjects and not objects:
-                claims += [(phrase.landmark, Relation(-vertical, -horizontal)) for vertical, horizontal in relations]
-    return claims
+                yield from ((phrase.landmark, Relation(-down, -right)) for down, right in relations)
 
 
 def _phrases(sentence: str, names: Names) -> Iterator[_Phrase]:

@@ -1,6 +1,7 @@
 """Reads YAML within limits, and remembers the line of each key."""
 
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +51,10 @@ def read_yaml(content: bytes | str, source: str) -> Document:
         raise UsageError(f"{source}: larger than {MAX_BYTES // 1000} kB, which is the limit for a recipe")
     lines: dict[KeyPath, int] = {}
     try:
-        loader = _Loader(content)
+        if isinstance(content, bytes):
+            content = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+        # PyYAML refuses a tab even at the end of a line, where nobody can see it.
+        loader = _Loader("\n".join(line.rstrip() for line in content.splitlines()))
         root = loader.get_single_node()
         if root is None:
             return Document(None, lines)
@@ -62,7 +66,7 @@ def read_yaml(content: bytes | str, source: str) -> Document:
         if "'\\t'" in problem:
             problem = "YAML does not allow a tab here; use spaces"
         raise UsageError(f"{source}{line}: {problem}") from None
-    except yaml.YAMLError:
+    except (yaml.YAMLError, UnicodeError):
         raise UsageError(f"{source}: not a text file in UTF-8; save it as UTF-8") from None
     except ValueError as error:
         raise UsageError(f"{source}: a value cannot be read: {error}") from None

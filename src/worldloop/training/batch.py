@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worldloop.episode import Episode, Trace
+from worldloop.episode import Ending, Episode, Trace
 from worldloop.models.chat import Chat
 from worldloop.models.scoring import Sample
 from worldloop.rollout.agent import Agent
@@ -74,6 +74,6 @@ def tokenised(episode: Episode, agent: Agent, chat: Chat, max_context: int) -> E
         messages = agent.messages(episode.instructions, turns[:index], turn.observation)
         trace = chat.demonstration(messages, turn.reply.text)
         if len(trace.tokens) > max_context:
-            return replace(episode, turns=tuple(turns[:index]))
+            return replace(episode, turns=tuple(turns[:index]), ending=Ending.CONTEXT_LIMIT)
         turns[index] = replace(turn, reply=replace(turn.reply, trace=trace))
     return replace(episode, turns=tuple(turns))

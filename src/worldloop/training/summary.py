@@ -39,6 +39,7 @@ def summarise(recipe: Recipe, rows: Sequence[Row]) -> Row:
         "state_accuracy": figure(after, "state_accuracy"),
         "prediction_accuracy": figure(after, "prediction_accuracy"),
         "episodes": figure(after, "episodes"),
+        "held_out": figure(after, "held_out"),
         "steps": after,
         "seed": recipe.seed,
         "tests": [

@@ -1,0 +1,44 @@
+"""Notices when episodes go wrong."""
+
+import logging
+from collections.abc import Sequence
+
+from worldloop.episode import Episode
+from worldloop.errors import EnvError
+
+log = logging.getLogger(__name__)
+
+_FEW_WELL_FORMED = 0.05
+
+
+class Health:
+    """Each kind of warning is given once."""
+
+    def __init__(self, max_failure_share: float) -> None:
+        self.max_failure_share = max_failure_share
+        self._warned: set[str] = set()
+
+    def check_failures(self, episodes: Sequence[Episode]) -> None:
+        errors = [episode.error for episode in episodes if episode.error]
+        if len(errors) > self.max_failure_share * len(episodes) or len(errors) == len(episodes):
+            raise EnvError(
+                f"{errors[0]}\n{len(errors)} of {len(episodes)} episodes failed, which is past max_failure_share. "
+                "Mend the environment and run the same command to go on."
+            )
+        for error in errors:
+            place = error.rpartition(" (")[2]
+            self.warn(place, f"an episode failed, and is not trained on: {error}")
+
+    def check_format(self, episodes: Sequence[Episode]) -> None:
+        formed = [turn.well_formed for episode in episodes for turn in episode.turns]
+        if sum(formed) < _FEW_WELL_FORMED * len(formed):
+            self.warn(
+                "format",
+                f"only {sum(formed)} of {len(formed)} replies are well formed, so RL has little to learn from; "
+                "give it a longer sft stage first, or raise agent.max_tokens",
+            )
+
+    def warn(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            log.warning("%s", message)

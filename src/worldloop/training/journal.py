@@ -1,0 +1,85 @@
+"""All that the trainer writes to its run folder."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from worldloop.episode import Episode
+from worldloop.models.loading import export
+from worldloop.models.network import Network
+from worldloop.recipes.schema import Recipe
+from worldloop.runs.files import atomically, encode, remove, write_text
+from worldloop.runs.folder import RunFolder
+from worldloop.runs.report import write_report
+from worldloop.runs.watcher import Watcher
+from worldloop.training.checkpoints import save_checkpoint
+from worldloop.training.learner import Learner
+from worldloop.training.summary import summarise
+
+
+class Journal:
+    """`progress` always describes the weights after a whole step. `started` is on the monotonic clock."""
+
+    def __init__(self, recipe: Recipe, run: RunFolder, watcher: Watcher, started: float) -> None:
+        run.begin(recipe)
+        remove(run.summary_file)
+        self.recipe, self.run, self.watcher = recipe, run, watcher
+        self.progress = run.progress()
+        self._started = started - self.progress.seconds
+        self._logged = {(row["step"], row["kind"]) for row in run.metrics()}
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    def advance(self, stage: int, reward_state: dict[str, Any]) -> None:
+        self.progress = replace(self.progress, step=self.step + 1, stage=stage, rewards=reward_state)
+        self.watcher.advance()
+
+    def has(self, kind: str) -> bool:
+        """Whether this step has a row of that kind."""
+        return (self.step, kind) in self._logged
+
+    def log(self, kind: str, figures: dict[str, Any]) -> None:
+        stage = self.recipe.stages[self.progress.stage].name if self.step else "untrained"
+        row = {"step": self.step, "kind": kind, "stage": stage, "seconds": self._seconds(), **figures}
+        self.run.log(row)
+        self._logged.add((self.step, kind))
+        self.watcher.row(row)
+
+    def store(self, source: str, episodes: Sequence[Episode]) -> None:
+        """Keeps an evenly spaced sample, so that every environment of a mix is in it."""
+        count = min(self.recipe.logging.sample_episodes, len(episodes))
+        sample = [episodes[index * len(episodes) // count] for index in range(count)]
+        self.run.episodes.save(self.step, source, sample, self.recipe.agent.representation)
+        self.run.episodes.thin(self.recipe.logging.max_episodes)
+
+    def save(self, learner: Learner) -> None:
+        if self.step not in self.run.checkpoints():
+            save_checkpoint(self.run.checkpoint(self.step), learner, replace(self.progress, seconds=self._seconds()))
+            self.run.prune_checkpoints(self.recipe.logging.keep_checkpoints)
+
+    def finish(self, network: Network) -> dict[str, Any]:
+        with atomically(self.run.model) as partial:
+            export(network, partial)
+        summary = summarise(self.recipe, self.run.metrics())
+        summary |= {"best_step": self.run.best_step(), "seconds": self._seconds()}
+        write_report([self.run], self.run.report_file, summary)
+        # Last, since it marks the run as finished.
+        write_text(self.run.summary_file, encode(summary, indent=2))
+        return summary
+
+    def _seconds(self) -> float:
+        return round(time.monotonic() - self._started, 3)
+
+
+def reward_row(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """The mean over episodes of what was paid, in all and by part."""
+    totals: Counter[str] = Counter()
+    for episode in episodes:
+        for turn in episode.turns:
+            totals.update(turn.rewards)
+    parts = {name: total / len(episodes) for name, total in totals.items()}
+    return {"reward": sum(parts.values()), "reward_parts": parts}
