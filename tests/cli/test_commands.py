@@ -55,7 +55,7 @@ def test_play_by_hand(cli):
     code, out, _ = cli("play", "tests.games:GuessTheNumber", keys="1\nten\n13\n")
     assert code == 0 and "Higher." in out and out.endswith("Success. Total reward 1.\n")
     code, out, _ = cli("play", "frozenlake", keys="jump\n")
-    assert code == 0 and "not a valid action" in out and " P" in out and "Stopped" in out
+    assert code == 0 and "not a valid action" in out and "O _ O _" in out and "Stopped" in out
 
 
 def test_list_names_everything_and_prints_a_recipe(cli):

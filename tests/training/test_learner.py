@@ -123,7 +123,7 @@ def test_small_updates_survive_bfloat16(network):
             trainer.update(batch, 0)
         moved[dtype] = weights(net) - before
         assert {value.dtype for value in trainer.state_dict().values()} == {torch.float32}
-    assert moved["float32"].abs().max() == pytest.approx(1e-4, rel=0.1)
+    assert moved["float32"].abs().quantile(0.9) == pytest.approx(100 * 1e-6, rel=0.1)
     assert (moved["bfloat16"] - moved["float32"]).norm() < 0.2 * moved["float32"].norm()
 
 

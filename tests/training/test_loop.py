@@ -15,8 +15,8 @@ DOORS = [
     "envs=[tests.games:Doors]",
     "agent={strategy: no_think, max_tokens: 4, temperature: 1.0}",
     "rewards={format: 0.1}",
-    "stages.sft={kind: sft, steps: 30, tasks: 8, lr: 1e-2, expert_share: 0.0}",
-    "stages.rl={kind: rl, steps: 30, tasks: 8, group_size: 4, lr: 2e-3}",
+    "stages.sft={kind: sft, steps: 60, tasks: 8, lr: 3e-3, expert_share: 0.0}",
+    "stages.rl={kind: rl, steps: 50, tasks: 16, group_size: 4, lr: 1e-3}",
     "evaluation={episodes: 100, untrained: false, every: 0}",
     "logging={}",
 ]
@@ -93,7 +93,7 @@ def test_a_lora_run_saves_a_merged_model_and_its_adapter(tmp_path, tiny_folder):
 
 
 def test_the_example_puzzle_gets_the_world_modeling_reward_and_a_held_out_split(tmp_path):
-    small = ["stages.sft.steps=40", "stages.rl.steps=1", "stages.rl.tasks=16", "evaluation.episodes=4"]
+    small = ["stages.sft.steps=80", "stages.sft.lr=1e-2", "stages.rl.steps=1", "stages.rl.tasks=16", "evaluation.episodes=4"]
     summary = train(load_recipe("examples/key_and_door.yaml", [*small, "model.nano={width: 32, layers: 1}"]), tmp_path)
     (row,) = [row for row in RunFolder(tmp_path).metrics() if (row["stage"], row["kind"]) == ("rl", "train")]
     assert summary["held_out"] and row["state_accuracy"] > 0 and row["reward_parts"]["state"] < 0

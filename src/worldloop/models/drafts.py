@@ -29,13 +29,18 @@ class Draft:
     def __post_init__(self) -> None:
         self.restart()
 
+    @property
+    def rule(self) -> tuple[float, float, int | None]:
+        """Drafts can share a batch if this is equal."""
+        return self.sampling.temperature, self.sampling.top_p, self.sampling.top_k
+
     def restart(self) -> None:
         self.ids, self.logprobs, self.done = [], [], False
         self.random = random.Random(self.seed)
 
 
 def extend(network: Network, drafts: Sequence[Draft], logits: Tensor) -> None:
-    """Adds a token to each draft, from logits [drafts, vocabulary]. The drafts share one `Sampling`."""
+    """Adds a token to each draft, from logits [drafts, vocabulary]. The drafts share one `rule`."""
     sampling = drafts[0].sampling
     policy = network.log_softmax(logits, sampling.temperature)
     if policy[:, 0].isnan().any():

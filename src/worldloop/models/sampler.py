@@ -72,7 +72,7 @@ class Sampler:
             await self._let_requests_arrive()
             # In an order that owes nothing to who asked first, so that a run can be repeated exactly.
             drafts = sorted(self._waiting, key=lambda draft: (len(draft.context), draft.seed))
-            drafts = [draft for draft in drafts if draft.sampling == drafts[0].sampling]
+            drafts = [draft for draft in drafts if draft.rule == drafts[0].rule]
             failure = None
             try:
                 await self._complete(drafts)

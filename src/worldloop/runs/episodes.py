@@ -2,7 +2,6 @@
 
 import base64
 import io
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -39,7 +38,8 @@ class EpisodeStore:
         counts = {path: path.read_bytes().count(b"\n") for path in self._files()}
         while sum(counts.values()) > most:
             candidates = [path for path in counts if "test" not in path.name] or list(counts)
-            gaps = {before: _step_of(after) - _step_of(before) for before, after in itertools.pairwise(candidates)}
+            neighbours = zip(candidates, candidates[1:], candidates[2:], strict=False)
+            gaps = {path: _step_of(after) - _step_of(before) for before, path, after in neighbours}
             crowded = min(gaps, key=gaps.__getitem__, default=candidates[0])
             remove(crowded)
             del counts[crowded]

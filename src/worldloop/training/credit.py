@@ -55,7 +55,7 @@ def _place_rewards(episodes: Sequence[Episode], mask: Tensor, algorithm: Algorit
             paid += [0.0] * (len(episode.turns) - 1) + [episode.reward]
         else:
             paid += [turn.reward for turn in episode.turns]
-    return torch.zeros(mask.shape).masked_scatter(estimators.turn_ends(mask), torch.tensor(paid))
+    return torch.zeros(mask.shape).masked_scatter(estimators.turn_ends(mask), torch.tensor(paid).float())
 
 
 def _bootstrap(episodes: Sequence[Episode], learner: Learner) -> Tensor:

@@ -31,7 +31,9 @@ def write_report(runs: Sequence[RunFolder], path: Path, summary: dict[str, Any] 
     script = "\n".join(_asset(name) for name in ("dom.js", "charts.js", "episodes.js", "page.js"))
     # Text reaches the page only as JSON and through textContent. The policy lets no other script run, even so.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    template = Environment(autoescape=True).from_string(_asset("page.html"))
+    environment = Environment(autoescape=True)
+    environment.policies["json.dumps_kwargs"] = {"sort_keys": False}
+    template = environment.from_string(_asset("page.html"))
     write_text(path, template.render(runs=data, style=_asset("page.css"), script=script, script_digest=digest))
 
 
