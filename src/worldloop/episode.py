@@ -41,6 +41,8 @@ def _as_rgb(part: Any) -> Image.Image:
     if not isinstance(part, Image.Image):
         if not hasattr(part, "__array_interface__"):
             raise TypeError(f"an Observation holds strings and images, not {type(part).__name__}")
+        if part.__array_interface__["typestr"] != "|u1":
+            raise TypeError("an image array must have the type uint8, with values from 0 to 255")
         part = Image.fromarray(part)
     if part.has_transparency_data:
         part = Image.alpha_composite(Image.new("RGBA", part.size, "white"), part.convert("RGBA"))
@@ -84,6 +86,10 @@ class State(ABC):
 
     def guide(self, representation: Representation) -> str:
         """How to write a statement, for the agent's instructions. It must not give the truth away."""
+        return ""
+
+    def gist(self, representation: Representation) -> str:
+        """The few words of the truth that matter most. A demonstration's reasoning says them before each action."""
         return ""
 
 

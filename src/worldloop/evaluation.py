@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
+import difflib
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from worldloop.envs.loading import anchor
+from worldloop.envs.handle import EnvSpec
+from worldloop.envs.loading import anchor, same_env
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Split, Tasks
 from worldloop.episode import Episode
-from worldloop.errors import EnvError, UsageError
-from worldloop.recipes.schema import NANO, AgentSettings, EnvSettings, MemorySettings, ModelSettings, Recipe
+from worldloop.errors import EnvError, UsageError, suggest
+from worldloop.recipes.schema import NANO, AgentSettings, MemorySettings, ModelSettings, Recipe
 from worldloop.recipes.validation import validate
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import Player, play
@@ -54,6 +56,7 @@ def evaluate(
     episodes: int | None = None,
     split: Split = "test",
     options: Mapping[str, Any] | None = None,
+    max_turns: int | None = None,
     agent: Mapping[str, Any] | None = None,
     device: str = "auto",
     out: str | Path | None = None,
@@ -63,15 +66,17 @@ def evaluate(
 
     A run brings its own settings. `options` (the environment's) and `agent` (a recipe's section) override them.
     """
-    if episodes is not None and episodes < 1:
-        raise UsageError(f"episodes must be 1 or more, not {episodes}")
+    if not isinstance(env, str):
+        raise UsageError("env must be a name, such as frozenlake, path/to/file.py:Class or package.module:Class")
+    if episodes is not None and (not isinstance(episodes, int) or episodes < 1):
+        raise UsageError(f"episodes must be a whole number of 1 or more, not {episodes!r}")
+    if split not in get_args(Split):
+        raise UsageError(f'unknown split "{split}"; {suggest(split, get_args(Split))}')
     model = str(model)
-    run = None if model in SCRIPTED else RunFolder.around(Path(model))
-    if run and not run.checkpoints() and not run.model.exists():
-        raise UsageError(f"{model} has no trained model yet")
+    run = _run_of(model)
     recipe = run.recipe() if run else None
     settings = validate(AgentSettings, {**dict(recipe.agent if recipe else {}), **(agent or {})}, lambda _: "agent")
-    spec = _env_settings(env, options or {}, recipe).spec()
+    spec = _env_spec(env, options or {}, max_turns, recipe)
     memory = recipe.memory if recipe else MemorySettings()
     count = episodes or (recipe.evaluation.episodes if recipe else _DEFAULT_EPISODES)
     folder = RunFolder(Path(out)) if out else None
@@ -126,21 +131,36 @@ def score_row(episodes: Sequence[Episode]) -> dict[str, Any]:
     return row
 
 
-def _env_settings(name: str, options: Mapping[str, Any], recipe: Recipe | None) -> EnvSettings:
-    """The run's own settings for that environment, found by its name or its label."""
-    name, found = anchor(name, Path.cwd()), None
+def _env_spec(name: str, options: Mapping[str, Any], max_turns: int | None, recipe: Recipe | None) -> EnvSpec:
+    """The run's own settings for that environment, which is found by its name or its label."""
+    spec = EnvSpec(anchor(name, Path.cwd()))
     if recipe:
-        pairs = zip(recipe.envs, recipe.env_specs(), strict=True)
-        found = next((env for env, spec in pairs if name in (env.name, spec.label)), None)
-        if found is None:
+        own = [one for one in recipe.env_specs() if one.label == name]
+        own = own or [replace(one, name=spec.name) for one in recipe.env_specs() if same_env(one.name, name)]
+        if len(own) > 1:
+            raise UsageError(f"the run has {name} several times; choose from {', '.join(one.label for one in own)}")
+        if not own:
             log.warning("the run was not trained on %s, which gets its default options", name)
-    settings = found or EnvSettings(name=name)
-    return settings.model_copy(update={"options": {**settings.options, **options}})
+        spec = own[0] if own else spec
+    return replace(spec, options={**spec.options, **options}, max_turns=max_turns or spec.max_turns)
+
+
+def _run_of(model: str) -> RunFolder | None:
+    """The run that a model's name lies in, checked to have those weights."""
+    run = None if model in SCRIPTED else RunFolder.around(Path(model))
+    if run and not run.checkpoints() and not run.model.exists():
+        raise UsageError(f"{model} holds no trained model; name a folder in which `worldloop train` has saved one")
+    if run and not Path(model).exists():
+        kept = ", ".join(run.checkpoint(step).name for step in run.checkpoints())
+        raise UsageError(f"there is no {model}; the run's checkpoints are {kept}")
+    return run
 
 
 async def _load_player(
     name: str, run: RunFolder | None, recipe: Recipe | None, device: str, max_context: int | None
 ) -> Player:
+    if not Path(name).exists() and (meant := difflib.get_close_matches(name.lower(), SCRIPTED, n=1, cutoff=0.8)):
+        raise UsageError(f'unknown model "{name}"; did you mean "{meant[0]}"?')
     if name == NANO and run is None:
         raise UsageError("nano has no weights until it is trained; run `worldloop train demo`, and name its folder")
     # Scripted players need no torch, which is slow to import.

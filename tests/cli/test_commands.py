@@ -47,6 +47,9 @@ def test_train_eval_and_view(cli, tmp_path):
     assert cli("eval", "--env", "sokoban", "--model", "random", "--out", tmp_path / "eval")[0] == 0
     assert cli("view", tmp_path / "run", tmp_path / "eval", "--no-open", "--out", tmp_path / "both.html")[0] == 0
     assert "<title>worldloop: run, eval</title>" in (tmp_path / "both.html").read_text()
+    assert cli("view", tmp_path / "run", "--no-open", "--out", tmp_path / "run/recipe.yaml")[0] == 2
+    code, _, err = cli("eval", "--env", "sokoban", "--model", tmp_path / "run/checkpoints/step-8")
+    assert code == 2 and "step-000008" in err
     code, _, err = cli("eval", "--env", "sokoban", "--model", "random", "--out", tmp_path / "run")
     assert code == 2 and "holds the results of `worldloop train`" in err
 
@@ -77,6 +80,8 @@ def test_list_names_everything_and_prints_a_recipe(cli):
         (["eval", "--env", "tests.games:Doors", "-o", "fuse=1", "--model", "expert"], "the hinge broke"),
         (["eval", "--env", "tests.games:GuessTheNumber", "--model", "random"], "needs `actions`"),
         (["check-env", "tests.games:Doors", "-o", "fuse=1"], "the hinge broke"),
+        (["eval", "--env", "frozenlake", "--model", "expret"], 'did you mean "expert"?'),
+        (["train", "demo", "envs=[sokoban, sokoban]", "envs.sokoban.weight=2", "--out", "run"], "several items"),
         (["view", "."], "not a run folder"),
     ],
 )

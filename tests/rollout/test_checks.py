@@ -43,6 +43,17 @@ class OneKey(Doors):
         return "door"
 
 
+class Shared(Doors):
+    def reset(self, seed):
+        observation = super().reset(seed)
+        Shared.latest = self.door
+        return observation
+
+    def step(self, action):
+        self.door = Shared.latest
+        return super().step(action)
+
+
 def statuses(env):
     return {finding.check: finding.status for finding in asyncio.run(check_env(spec(env)))}
 
@@ -58,7 +69,13 @@ def test_what_is_optional_is_only_noted():
 
 @pytest.mark.parametrize(
     ("env", "check"),
-    [(IgnoresItsSeed, "repeatable"), (Fragile, "bad actions"), (LiveState, "state"), (OneKey, "held out")],
+    [
+        (IgnoresItsSeed, "repeatable"),
+        (Shared, "repeatable"),
+        (Fragile, "bad actions"),
+        (LiveState, "state"),
+        (OneKey, "held out"),
+    ],
 )
 def test_each_fault_fails_its_own_check(env, check):
     assert [name for name, status in statuses(env).items() if status == "fail"] == [check]

@@ -23,6 +23,9 @@ class Ladder(Env):
         self.rung += action == "up"
         return Step(Observation(f"rung {self.rung}", noise(self.rung)), reward=action == "up", valid=action == "up")
 
+    def expert(self):
+        return "up"
+
     def state(self):
         return {"player": (9 - self.rung, 0), "bell": (7, 0)}
 
@@ -141,3 +144,13 @@ def test_an_observation_keeps_an_rgb_copy_of_its_image():
     seen = Observation(canvas)
     canvas.putpixel((0, 0), (1, 2, 3, 255))
     assert seen.images[0].getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_a_demonstration_states_the_truth_and_walks_through_its_moves():
+    (episode,) = run_episodes(SCRIPTED["expert"], spec(Ladder))
+    assert dict(episode.turns[0].fields) == {
+        "observation": "bell: above same column",
+        "reasoning": "bell: above same column, play up. " * 2 + "bell: same row same column, play up",
+        "prediction": "bell: below same column",
+        "answer": "up, up, up",
+    }

@@ -93,7 +93,13 @@ def test_a_lora_run_saves_a_merged_model_and_its_adapter(tmp_path, tiny_folder):
 
 
 def test_the_example_puzzle_gets_the_world_modeling_reward_and_a_held_out_split(tmp_path):
-    small = ["stages.sft.steps=80", "stages.sft.lr=1e-2", "stages.rl.steps=1", "stages.rl.tasks=16", "evaluation.episodes=4"]
+    small = [
+        "stages.sft.steps=80",
+        "stages.sft.lr=1e-2",
+        "stages.rl.steps=1",
+        "stages.rl.tasks=16",
+        "evaluation.episodes=4",
+    ]
     summary = train(load_recipe("examples/key_and_door.yaml", [*small, "model.nano={width: 32, layers: 1}"]), tmp_path)
     (row,) = [row for row in RunFolder(tmp_path).metrics() if (row["stage"], row["kind"]) == ("rl", "train")]
     assert summary["held_out"] and row["state_accuracy"] > 0 and row["reward_parts"]["state"] < 0

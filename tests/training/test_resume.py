@@ -3,6 +3,7 @@
 import errno
 import json
 import math
+import shutil
 import signal
 import time
 from dataclasses import replace
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.quick_runs import final_weights, quick, start
-from worldloop import RunError, UsageError, Watcher, train
+from worldloop import RunError, UsageError, Watcher, evaluate, train
 from worldloop.runs.folder import RunFolder
 from worldloop.training import checkpoints, loop
 
@@ -155,3 +156,15 @@ def test_a_finished_run_can_be_extended_and_refuses_other_changes(tmp_path, unbr
     assert final_weights(tmp_path) == unbroken()[0]
     changes = json.loads((tmp_path / "run.json").read_text())["changes"]
     assert changes == [{"step": 6, "key": "stages.1.steps", "old": 2, "new": 4}]
+
+
+def test_a_project_that_was_moved_resumes_and_is_scored_with_its_own_settings(tmp_path, caplog):
+    def recipe(folder, steps):
+        env = f"envs=[{{name: '{folder}/key_and_door.py:KeyAndDoor', max_turns: 1}}]"
+        return quick(env, "stages.sft.steps=1", f"stages.rl.steps={steps}")
+
+    shutil.copytree("examples", tmp_path / "old")
+    train(recipe(tmp_path / "old", 1), tmp_path / "old/run")
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    assert evaluate(f"{new}/key_and_door.py:KeyAndDoor", new / "run").scores.mean_turns == 1
+    assert train(recipe(new, 2), new / "run")["steps"] == 3 and "not trained on" not in caplog.text

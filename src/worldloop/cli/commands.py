@@ -67,7 +67,10 @@ def train(
     if as_json:
         print(json.dumps(summary))
         return
-    rows = [(row["stage"] + (", greedy" if row["kind"] == "test_greedy" else ""), row) for row in summary["tests"]]
+    rows = []
+    for row in summary["tests"]:
+        rows.append((row["stage"] + (", greedy" if row["kind"] == "test_greedy" else ""), row))
+        rows += [(f"  {label}", scores) for label, scores in row.get("by_env", {}).items()]
     print_scores(f"{summary['episodes']} test tasks", rows)
     _warn_unless(summary["held_out"])
     output.print(f"Report: {out / 'report.html'}")
@@ -80,6 +83,7 @@ def evaluate(
     episodes: Annotated[int | None, typer.Option(help="By default the run's own number, or else 100.")] = None,
     split: Annotated[Literal["train", "validation", "test"], typer.Option(help="Which tasks to play.")] = "test",
     option: Options = None,
+    max_turns: Annotated[int | None, typer.Option(min=1, help="Replaces the environment's limit on turns.")] = None,
     agent: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="An agent setting, such as temperature=0.")
     ] = None,
@@ -98,6 +102,7 @@ def evaluate(
             episodes=episodes,
             split=split,
             options=_assignments(option),
+            max_turns=max_turns,
             agent=_assignments(agent),
             device=device,
             out=out,
@@ -154,8 +159,8 @@ def view(
     if stray := next((run for run in runs if not run.marker.is_file()), None):
         raise UsageError(f"{stray.path} is not a run folder; name one that was given to --out")
     path = out or (runs[0].report_file if len(runs) == 1 else Path("comparison.html"))
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder; give --out a file's name, such as report.html")
+    if path.is_dir() or path.suffix not in (".html", ".htm"):
+        raise UsageError(f"{path} is not the name of an HTML file; give --out one such as report.html")
     write_report(runs, path)
     output.print(str(path))
     if browser:

@@ -62,7 +62,7 @@ class FrozenLake(GridGame):
     def state(self) -> GridState:
         return GridState(
             self.player,
-            {"goal": [self.goal], "hole": list(self.holes)},
+            {"hole": list(self.holes), "goal": [self.goal]},
             weights={"goal": 0.7, "hole": 0.3},
             half_credit=True,
             synonyms={"goal": ("star", "target", "gift", "destination"), "hole": ("pit",)},

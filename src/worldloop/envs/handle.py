@@ -93,6 +93,8 @@ class EnvHandle:
         observation = await self._call("reset", lambda: self.env.reset(seed))
         self._expect("reset() must return an Observation", observation, Observation)
         self._expect("instructions must be a string", self.env.instructions, str)
+        if isinstance(self.env.actions, str):
+            raise EnvError(f"{self.spec.label}: actions must be a list of strings, and not one string")
         for name in ("max_turns", "actions_per_turn"):
             if not isinstance(limit := getattr(self, name), int) or limit < 1:
                 raise EnvError(f"{self.spec.label}: {name} must be a whole number of 1 or more, not {limit!r}")

@@ -39,6 +39,11 @@ def anchor(name: str, folder: Path) -> str:
     return f"{(folder / path if (folder / path).exists() else path).resolve()}:{attribute}"
 
 
+def same_env(one: str, other: str) -> bool:
+    """Whether two names are of the same class in a file of the same name, which may have been moved."""
+    return Path(one).name == Path(other).name
+
+
 def _import_class(name: str) -> type[Env]:
     source, _, attribute = name.rpartition(":")
     if name.endswith(".py"):

@@ -79,6 +79,8 @@ def _from_pretrained(source: str, processor_arguments: dict[str, Any], dtype: to
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # The hub's client has many kinds of error.
+        if (Path(source) / "model" / "config.json").exists():
+            raise UsageError(f"{source} is a run's folder; name the model in it, {Path(source) / 'model'}") from error
         if Path(source).is_dir():
             raise UsageError(f"{source} holds no model that transformers knows: {first_line(error)}") from error
         raise UsageError(

@@ -57,12 +57,17 @@ class GridState(State):
             return _listing({PLAYER: [self.player], **self.objects})
         return _listing({kind: self._relations(kind) for kind in self.objects})
 
+    def gist(self, representation: Representation) -> str:
+        """Where the kinds of the greatest weight are. Relations are the shortest form, in any representation."""
+        weights = {kind: self.weights.get(kind, 1.0) for kind in self.objects}
+        return _listing({kind: self._relations(kind) for kind in weights if weights[kind] == max(weights.values())})
+
     def guide(self, representation: Representation) -> str:
         if representation == "symbolic":
             self._board()
             legend = ", ".join(f"{symbol} {' on '.join(shows)}" for symbol, shows in self.legend.items())
             return prompt("reasoning", representation, legend=legend)
-        cells = ([(2, 0)], [(0, 1), (1, 3)])
+        cells = ([(0, 1), (1, 3)], [(2, 0)])
         example = GridState((1, 1), dict(zip(self.objects, cells, strict=False))).describe(representation)
         return prompt("reasoning", representation, kinds=", ".join(self.objects), example=example)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from worldloop.envs.loading import same_env
 from worldloop.recipes.schema import Recipe
 
 _MAY_CHANGE = re.compile(
@@ -20,6 +21,8 @@ class Change:
 
     @property
     def allowed(self) -> bool:
+        if re.fullmatch(r"envs\.\d+\.name", self.key):
+            return same_env(self.old, self.new)
         return _MAY_CHANGE.fullmatch(self.key) is not None
 
     def __str__(self) -> str:

@@ -32,7 +32,7 @@ def find_recipe(source: str | Path) -> Path:
 
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """A built-in recipe or a YAML file, with overrides such as `seed=1` and `stages.rl.lr=1e-4`."""
-    path = find_recipe(source)
+    path, overrides = find_recipe(source), [overrides] if isinstance(overrides, str) else overrides
     try:
         with path.open("rb") as file:
             document = read_yaml(file.read(MAX_BYTES + 1), str(source))
@@ -91,7 +91,10 @@ def _override(data: Any, override: str) -> KeyPath:
 
 
 def _index_in(items: list[Any], name: str, override: str) -> int:
-    names = [str(item.get("name") or item.get("kind") if isinstance(item, dict) else item) for item in items]
+    written = [str(item.get("name") or item.get("kind") if isinstance(item, dict) else item) for item in items]
+    names = [one.rpartition(":")[2] for one in written]  # an environment from a file goes by its class
+    if names.count(name) > 1:
+        raise UsageError(f'{override}: several items are named "{name}"; give the number of one, counting from 0')
     if name in names:
         return names.index(name)
     if name.isdecimal() and int(name) < len(items):

@@ -248,7 +248,7 @@ class EvaluationSettings(Section):
     episodes: Count = 200
     """Test tasks of each environment, played after each stage."""
     untrained: bool = True
-    """Also play them before the first stage."""
+    """Also play them before an sft stage that leads to RL. In any other recipe, the start is always scored."""
     greedy: bool = True
     """Also play them greedily, before RL and at the end."""
     every: Whole = 50

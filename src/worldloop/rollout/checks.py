@@ -46,6 +46,7 @@ async def check_env(spec: EnvSpec) -> list[Finding]:
                     findings.append(Finding(name, *await check(handle, seeds, pool)))
             except UsageError as error:
                 findings.append(Finding(name, "fail", str(error)))
+                break  # The later checks would trip over the same fault.
         return findings
 
 
@@ -57,22 +58,30 @@ async def _instructions(handle: EnvHandle, seeds: Sequence[int], _: EnvPool) -> 
 
 
 async def _repeatable(handle: EnvHandle, seeds: Sequence[int], pool: EnvPool) -> Verdict:
-    async def transcript(game: EnvHandle, seed: int) -> list[object]:
+    async def transcript(game: EnvHandle, seed: int, meddler: EnvHandle | None = None) -> list[object]:
         seen: list[object] = [(await game.reset(seed)).fingerprint(), await game.task_key()]
         generator = random.Random(seed)
-        for _ in range(game.max_turns if game.env.actions else 0):
-            step = await game.step(str(generator.choice(list(game.env.actions))))
+        for _ in range(game.max_turns):
+            if meddler:
+                await meddler.reset(generator_of_others.choice(seeds))
+            step = await game.step(str(generator.choice(list(game.env.actions or [await game.expert()]))))
             seen.append((step.observation.fingerprint(), step.reward, step.terminated))
             if step.terminated or step.truncated:
                 break
         return seen
 
+    generator_of_others = random.Random(0)
     first = [await transcript(handle, seed) for seed in seeds]
     async with pool.borrow(handle.spec) as other:
         for seed, expected in reversed(list(zip(seeds, first, strict=True))):
             if await transcript(other, seed) != expected:
                 return "fail", f"seed {seed} played out in two ways; draw from random.Random(seed), and reset all state"
-    return "ok", f"{len(seeds)} seeds play out the same in a second instance"
+            if await transcript(other, seed, meddler=handle) != expected:
+                return (
+                    "fail",
+                    "resetting one instance changed another; keep state on self, and not in a class or module",
+                )
+    return "ok", f"{len(seeds)} seeds play out the same in a second instance, alone and interleaved"
 
 
 async def _nonsense(handle: EnvHandle, seeds: Sequence[int], _: EnvPool) -> Verdict:
@@ -82,7 +91,7 @@ async def _nonsense(handle: EnvHandle, seeds: Sequence[int], _: EnvPool) -> Verd
         try:
             accepted |= (await handle.step(action)).valid
         except EnvError as error:
-            return "fail", f"{error}, on the action {action!r}; a model may write anything, so return valid=False"
+            return "fail", f"{error}, on the action {action!r}, which a model may well write"
     if accepted:
         return "note", "nonsense is taken as a valid action; return valid=False for it to forfeit the format reward"
     return "ok", "nonsense is refused with valid=False"

@@ -14,7 +14,7 @@ from worldloop.models.base import Model, Request
 from worldloop.reasoning.rewards import statement_accuracy
 from worldloop.reasoning.strategies import split_actions
 from worldloop.rollout.agent import Agent
-from worldloop.rollout.scripted import Scripted
+from worldloop.rollout.scripted import Demonstration, Scripted
 
 Player = Model | Scripted
 
@@ -123,9 +123,10 @@ class _Game:
     async def _take_turn(self, handle: EnvHandle, before: State | None) -> Step:
         agent, seed = self.agent, derive_seed(self.task.stream, len(self.turns))
         if isinstance(self.player, Scripted):
-            outcome = await act(handle, self.observation, self.player.actions(handle, seed))
+            demonstration = Demonstration(self.player, agent, handle, seed)
+            outcome = await act(handle, self.observation, demonstration.actions())
             after = await _state_after(handle, before)
-            reply = self.player.reply(agent, handle, outcome.actions, before, after)
+            reply = demonstration.reply(before, after)
             parsed = agent.strategy.parse(reply)
         else:
             continues = agent.window is None and len(self.turns) + 1 < handle.max_turns

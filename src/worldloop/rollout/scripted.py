@@ -1,7 +1,7 @@
 """Players that look at the environment itself: the expert, a random walker, and mixtures of the two."""
 
 import random
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from worldloop.envs.handle import EnvHandle
@@ -13,40 +13,51 @@ from worldloop.rollout.agent import Agent
 
 @dataclass(frozen=True)
 class Scripted:
-    """Plays a share of its turns as the expert and the rest at random, and then writes down what happened."""
+    """Plays a share of its turns as the expert, and the rest at random."""
 
     expert_share: float
 
-    async def actions(self, handle: EnvHandle, seed: int) -> AsyncIterator[str]:
-        """One turn's actions. Each is chosen after the one before has been played."""
-        generator = random.Random(seed)
-        if generator.random() < self.expert_share:
-            for _ in range(handle.actions_per_turn):
-                if (action := await handle.expert()) is None:
-                    raise EnvError(
-                        f"{handle.spec.label}: expert() gave no action; define it, or play without an expert"
-                    )
-                yield action
-        else:
-            for _ in range(generator.randint(1, handle.actions_per_turn)):
-                if not handle.env.actions:
-                    raise EnvError(f"{handle.spec.label}: random play needs `actions`, the list to choose from")
-                yield str(generator.choice(list(handle.env.actions)))
 
-    def reply(
-        self, agent: Agent, handle: EnvHandle, actions: Sequence[str], before: State | None, after: State | None
-    ) -> Reply:
-        """A well-formed reply with true statements."""
+class Demonstration:
+    """One scripted turn. It is played first, and then written down with true statements."""
 
-        def describe(state: State | None) -> str:
-            if state is None or not agent.makes_statements:
-                return ""
-            return handle.guard("State.describe", lambda: state.describe(agent.representation))
+    def __init__(self, player: Scripted, agent: Agent, handle: EnvHandle, seed: int) -> None:
+        self.agent, self.handle = agent, handle
+        self._random = random.Random(seed)
+        self._is_expert = self._random.random() < player.expert_share
+        self._moves: list[tuple[State | None, str]] = []
 
-        answer = f"{handle.env.separator} ".join(actions)
-        plan = prompt("reasoning", "demonstration", actions=answer)
-        fields = {"observation": describe(before), "prediction": describe(after), "reasoning": plan, "think": plan}
-        return Reply(agent.strategy.write({**fields, "answer": answer}))
+    async def actions(self) -> AsyncIterator[str]:
+        """Each is chosen after the one before has been played."""
+        most = self.handle.actions_per_turn
+        for _ in range(most if self._is_expert else self._random.randint(1, most)):
+            self._moves.append((await self.handle.state(), action := await self._choose()))
+            yield action
+
+    def reply(self, before: State | None, after: State | None) -> Reply:
+        return self.handle.guard("State.describe", lambda: self._write(before, after))
+
+    async def _choose(self) -> str:
+        handle = self.handle
+        if self._is_expert:
+            if (action := await handle.expert()) is None:
+                raise EnvError(f"{handle.spec.label}: expert() gave no action; define it, or play without an expert")
+            return action
+        if not handle.env.actions:
+            raise EnvError(f"{handle.spec.label}: random play needs `actions`, the list to choose from")
+        return str(self._random.choice(list(handle.env.actions)))
+
+    def _write(self, before: State | None, after: State | None) -> Reply:
+        representation, thoughts = self.agent.representation, []
+        for state, action in self._moves:
+            # Walking through the plan puts each choice beside the fact that it should depend on, where RL finds it.
+            gist = state.gist(representation) if state else ""
+            thoughts.append(", ".join(filter(None, [gist, prompt("reasoning", "demonstration", action=action)])))
+        fields = dict.fromkeys(["reasoning", "think"], ". ".join(thoughts))
+        for field, truth in (("observation", before), ("prediction", after)):
+            fields[field] = truth.describe(representation) if truth and self.agent.makes_statements else ""
+        fields["answer"] = f"{self.handle.env.separator} ".join(action for _, action in self._moves)
+        return Reply(self.agent.strategy.write(fields))
 
 
 SCRIPTED = {"expert": Scripted(1.0), "random": Scripted(0.0)}

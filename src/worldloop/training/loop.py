@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 
 def train(recipe: Recipe, out: str | Path, *, watcher: Watcher | None = None) -> dict[str, Any]:
     """Runs a recipe into the folder `out`, or resumes it there, and gives its summary."""
+    if not isinstance(recipe, Recipe):
+        raise UsageError("train takes a Recipe; get one from worldloop.load_recipe")
     signals: list[int] = []
     try:
         return asyncio.run(_train(recipe, RunFolder(Path(out)), watcher or Watcher(), signals))

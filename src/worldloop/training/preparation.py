@@ -1,5 +1,6 @@
 """What comes before the first step: checks that the recipe fits its environments, and the model."""
 
+import logging
 from collections.abc import Sequence
 
 from worldloop.envs.pool import EnvPool
@@ -16,12 +17,16 @@ from worldloop.rollout.scripted import Scripted
 from worldloop.runs.files import atomically
 from worldloop.runs.folder import RunFolder
 
+log = logging.getLogger(__name__)
+
 _CORPUS_EPISODES = 200
 
 
 async def check_fit(recipe: Recipe, agent: Agent, tasks: Tasks, pool: EnvPool) -> None:
     """Refuses a recipe that asks an environment for something that it does not have."""
     label = tasks.spec.label
+    if not tasks.held_out:
+        log.warning("%s has no task_key() or splits(), so its scores are not held out", label)
     shares = [stage.expert_share for stage in recipe.stages if stage.kind == "sft" and stage.steps]
     (task,) = await draw([tasks], recipe.seed, 0, 1, 1)
     async with pool.borrow(tasks.spec) as handle:
