@@ -5,8 +5,8 @@ envs:
 agent:
   strategy: world_modeling
   context: turn
-  max_tokens: 32
-  temperature: 1.0
+  max_tokens: 48
+  temperature: 0.7
 rewards:
   format: 0.05
   state: 0.1
@@ -17,6 +17,7 @@ stages:
     steps: 600
     tasks: 8
     lr: 2e-3
+    beta2: 0.95
     warmup: 20
     lr_decay: 0.9
   - kind: rl

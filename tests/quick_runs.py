@@ -10,12 +10,20 @@ from worldloop import load_recipe
 QUICK = [
     "model.nano={width: 32, layers: 1}",
     "envs=[{name: frozenlake, options: {tile: 8}}, {name: sokoban, options: {tile: 8}}]",
-    "agent={context: history, max_tokens: 20, temperature: 1.0}",
+    "agent={context: history, max_tokens: 36, temperature: 1.0}",
     "stages=[{kind: sft, steps: 4, tasks: 4, lr: 1e-2}, "
     "{kind: rl, steps: 4, tasks: 4, minibatch: 2, lr: 1e-3, algorithm: {kl: 0.01}}]",
     "evaluation={episodes: 3, untrained: false, every: 3, validation_episodes: 2}",
     "logging={checkpoint_every: 1, sample_episodes: 2}",
 ]
+
+# Long enough for well-formed replies, so that the WorldModeling Reward and the repetition penalty come into play.
+FLUENT = (
+    "model.nano={width: 64, layers: 1}",
+    "agent={context: turn, max_tokens: 44, temperature: 0.5}",
+    "stages.sft={kind: sft, steps: 60, tasks: 8, lr: 1e-2, lr_decay: 0.8, beta2: 0.9, minibatch: 4}",
+    "stages.rl.lr=1e-4",
+)
 
 
 def quick(*overrides):

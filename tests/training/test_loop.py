@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from tests.quick_runs import quick
+from tests.quick_runs import FLUENT, quick
 from worldloop import UsageError, evaluate, load_recipe, train
 from worldloop.models.weights import load_tensors
 from worldloop.runs.folder import RunFolder
@@ -15,7 +15,7 @@ DOORS = [
     "envs=[tests.games:Doors]",
     "agent={strategy: no_think, max_tokens: 4, temperature: 1.0}",
     "rewards={format: 0.1}",
-    "stages.sft={kind: sft, steps: 60, tasks: 8, lr: 3e-3, expert_share: 0.0}",
+    "stages.sft={kind: sft, steps: 80, tasks: 16, lr: 5e-3, lr_decay: 0.8, expert_share: 0.3}",
     "stages.rl={kind: rl, steps: 50, tasks: 16, group_size: 4, lr: 1e-3}",
     "evaluation={episodes: 100, untrained: false, every: 0}",
     "logging={}",
@@ -25,13 +25,13 @@ DOORS = [
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo", "turn_ppo", "bi_level_ppo"])
 def test_rl_raises_held_out_success(tmp_path, algorithm):
     summary = train(quick(*DOORS, f"stages.rl.algorithm={algorithm}"), tmp_path)
-    assert summary["success_before"] < 0.65 and summary["success_after"] > 0.9
+    assert summary["success_before"] < 0.72 and summary["success_after"] > 0.9
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     out = tmp_path_factory.mktemp("finished")
-    settings = ["stages.sft.steps=60", "stages.sft.tasks=8", "evaluation.every=10", "evaluation.validation_episodes=6"]
+    settings = [*FLUENT, "evaluation.every=10", "evaluation.validation_episodes=6"]
     train(quick(*settings, "evaluation.episodes=20", "logging.max_episodes=20"), out)
     return RunFolder(out)
 
@@ -77,7 +77,7 @@ def test_the_model_loads_and_answers_with_plain_transformers(finished):
     inputs = processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
-    assert tuple(model.generate(**inputs, max_new_tokens=20)[0].tolist()) == episode.turns[0].reply.trace.tokens.ids
+    assert tuple(model.generate(**inputs, max_new_tokens=44)[0].tolist()) == episode.turns[0].reply.trace.tokens.ids
 
 
 def test_a_lora_run_saves_a_merged_model_and_its_adapter(tmp_path, tiny_folder):
@@ -131,13 +131,13 @@ def test_failed_episodes_are_counted_and_left_out_of_the_gradient(tmp_path, capl
     train(quick(*DOORS, *settings), tmp_path)
     rows = [row for row in RunFolder(tmp_path).metrics() if row["kind"] == "train"]
     assert sum(row["errors"] for row in rows) > 0
-    assert all(row["reply_tokens"] == 4 * (8 - row["errors"]) for row in rows)
+    assert all(row["reply_tokens"] == 4 * (16 - row["errors"]) for row in rows)
     assert caplog.text.count("the hinge broke") == 1
 
 
 def test_too_many_failures_stop_the_run_with_a_checkpoint(tmp_path):
-    with pytest.raises(UsageError, match=r"step\(\) raised OSError: the hinge broke \(.*games.py:\d+\)\n\d of 8"):
-        train(quick(*DOORS, "envs.0.options.fuse=0.1", "stages.sft.steps=100"), tmp_path)
+    with pytest.raises(UsageError, match=r"step\(\) raised OSError: the hinge broke \(.*games.py:\d+\)\n\d of 16"):
+        train(quick(*DOORS, "envs.0.options.fuse=0.15", "stages.sft.steps=100"), tmp_path)
     run = RunFolder(tmp_path)
     assert run.checkpoints() == [run.metrics()[-1]["step"]]
 

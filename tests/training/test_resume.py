@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.quick_runs import final_weights, quick, start
+from tests.quick_runs import FLUENT, final_weights, quick, start
 from worldloop import RunError, UsageError, Watcher, evaluate, train
 from worldloop.runs.folder import RunFolder
 from worldloop.training import checkpoints, loop
@@ -62,7 +62,7 @@ def wait_for_step(process, out, step):
     [
         (),
         ("model.lora={rank: 2}", "model.freeze_vision=true", "stages.rl.algorithm.critic=model"),
-        ("stages.sft.steps=60", "stages.sft.tasks=8", "evaluation.every=63", "logging.checkpoint_every=61"),
+        (*FLUENT, "evaluation.every=63", "logging.checkpoint_every=61"),
     ],
     ids=["full", "lora", "with well-formed replies"],
 )
@@ -74,6 +74,7 @@ def test_crashes_in_each_part_of_a_run_change_nothing(tmp_path, unbroken, overri
             train(recipe, tmp_path, watcher=CrashAt(*point))
     train(recipe, tmp_path)
     assert (final_weights(tmp_path), history(tmp_path)) == unbroken(*overrides)
+    assert warm < 60 or RunFolder(tmp_path).progress().rewards["repetition"]["state"]
 
 
 def test_kill_9_then_sigterm_then_ctrl_c_and_a_second_run_is_refused(tmp_path, unbroken):

@@ -1,5 +1,6 @@
 """The command line: parse, call the library, print."""
 
+import io
 import logging
 import sys
 
@@ -11,6 +12,8 @@ __all__ = ["main"]
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks a character, such as √
     logger = logging.getLogger("worldloop")
     logger.handlers, logger.propagate = [ConsoleHandler()], False
     logger.setLevel(logging.INFO)

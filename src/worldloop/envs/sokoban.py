@@ -19,6 +19,11 @@ _LEVEL_ATTEMPTS = 20_000
 class Sokoban(GridGame):
     """Push every box onto a target, in a walled room."""
 
+    player: Cell
+    floor: frozenset[Cell]
+    boxes: frozenset[Cell]
+    targets: frozenset[Cell]
+
     ground = "floor"
     legend: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "#": ("wall",),

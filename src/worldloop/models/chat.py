@@ -81,7 +81,7 @@ class Chat:
         """The processor's tensors for rows of images, with a stand-in for each row's text."""
         texts = {len(row): "" for row in rows}
         for count in texts:
-            texts[count] = self._render([Message("user", Observation(*rows[0][:1] * count))])
+            texts[count] = self._render([Message("user", Observation(*[rows[0][0]] * count))])
         images = [list(row) for row in rows]
         text = [texts[len(row)] for row in rows]
         return dict(self.processor(text=text, images=images, padding=True, return_tensors="pt"))

@@ -58,7 +58,9 @@ class GridState(State):
         return _listing({kind: self._relations(kind) for kind in self.objects})
 
     def gist(self, representation: Representation) -> str:
-        """Where the kinds of the greatest weight are. Relations are the shortest form, in any representation."""
+        """Where the kinds of the greatest weight are. Coordinates and boards have no form short enough to repeat."""
+        if representation != "natural":
+            return ""
         weights = {kind: self.weights.get(kind, 1.0) for kind in self.objects}
         return _listing({kind: self._relations(kind) for kind in weights if weights[kind] == max(weights.values())})
 

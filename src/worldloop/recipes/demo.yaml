@@ -9,19 +9,20 @@ agent:
   representation: natural
   context: turn
   max_tokens: 48
-  temperature: 1.0
+  temperature: 0.7
 rewards:
   task: 0.1
   format: 0.05
-  state: 0.1
-  prediction: 0.1
+  state: 0.3
+  prediction: 0.3
+  shaping: mean
   repetition: 0.01
 stages:
   # True statements around random moves: it teaches the format, sight and physics, and nothing about winning.
   - name: warm_start
     kind: sft
     expert_share: 0.0
-    steps: 600
+    steps: 500
     tasks: 16
     lr: 2e-3
     beta2: 0.95
@@ -29,16 +30,16 @@ stages:
     lr_decay: 0.9
   - name: rl
     kind: rl
-    steps: 100
-    tasks: 128
+    steps: 200
+    tasks: 64
+    group_size: 2
     minibatch: 32
-    lr: 3e-4
+    lr: 2.5e-4
     warmup: 5
-    lr_decay: 0.8
+    lr_decay: 0.9
     algorithm:
       name: bi_level_ppo
       gamma_turn: 0.9
-      entropy: 0.005
 evaluation:
   episodes: 500
   untrained: false

@@ -1,4 +1,4 @@
-# The pretrained SmolVLM-256M learns FrozenLake with LoRA. About an hour on 2 cores; downloads 0.5 GB.
+# The pretrained SmolVLM-256M learns FrozenLake with LoRA. Under an hour on 2 cores; downloads 0.5 GB.
 seed: 0
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct

@@ -77,7 +77,7 @@ def _override(data: Any, override: str) -> KeyPath:
         raise UsageError(f"{override[:80]}: nested deeper than {MAX_DEPTH} levels")
     path: list[str | int] = []
     for depth, name in enumerate(names, start=1):
-        key = _index_in(data, name, override) if isinstance(data, list) else name
+        key: Any = _index_in(data, name, override) if isinstance(data, list) else name
         path.append(key)
         child = data[key] if isinstance(data, list) else data.get(key)
         if depth == len(names):

@@ -10,8 +10,8 @@ agent:
   strategy: world_modeling
   representation: natural
   context: turn
-  max_tokens: 32
-  temperature: 1.0
+  max_tokens: 48
+  temperature: 0.7
 rewards:
   task: 0.1
   format: 0.05
@@ -22,7 +22,7 @@ stages:
   - name: warm_start
     kind: sft
     expert_share: 0.5
-    steps: 800
+    steps: 500
     tasks: 16
     lr: 2e-3
     beta2: 0.95
@@ -30,7 +30,7 @@ stages:
     lr_decay: 0.9
   - name: rl
     kind: rl
-    steps: 50
+    steps: 30
     tasks: 128
     minibatch: 32
     lr: 2e-4

@@ -64,7 +64,7 @@ async def _repeatable(handle: EnvHandle, seeds: Sequence[int], pool: EnvPool) ->
         for _ in range(game.max_turns):
             if meddler:
                 await meddler.reset(generator_of_others.choice(seeds))
-            step = await game.step(str(generator.choice(list(game.env.actions or [await game.expert()]))))
+            step = await game.step(str(generator.choice(list(game.env.actions or [await game.expert() or ""]))))
             seen.append((step.observation.fingerprint(), step.reward, step.terminated))
             if step.terminated or step.truncated:
                 break

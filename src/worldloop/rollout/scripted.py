@@ -48,15 +48,17 @@ class Demonstration:
         return str(self._random.choice(list(handle.env.actions)))
 
     def _write(self, before: State | None, after: State | None) -> Reply:
-        representation, thoughts = self.agent.representation, []
-        for state, action in self._moves:
+        representation = self.agent.representation
+        answer = f"{self.handle.env.separator} ".join(action for _, action in self._moves)
+        walk = [(state.gist(representation) if state else "", action) for state, action in self._moves]
+        if all(gist for gist, _ in walk):
             # Walking through the plan puts each choice beside the fact that it should depend on, where RL finds it.
-            gist = state.gist(representation) if state else ""
-            thoughts.append(", ".join(filter(None, [gist, prompt("reasoning", "demonstration", action=action)])))
-        fields = dict.fromkeys(["reasoning", "think"], ". ".join(thoughts))
+            plan = ". ".join(prompt("reasoning", "move", gist=gist, action=action) for gist, action in walk)
+        else:
+            plan = prompt("reasoning", "plan", actions=answer)
+        fields = {"reasoning": plan, "think": plan, "answer": answer}
         for field, truth in (("observation", before), ("prediction", after)):
             fields[field] = truth.describe(representation) if truth and self.agent.makes_statements else ""
-        fields["answer"] = f"{self.handle.env.separator} ".join(action for _, action in self._moves)
         return Reply(self.agent.strategy.write(fields))
 
 

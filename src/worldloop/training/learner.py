@@ -124,7 +124,7 @@ class Learner:
             self.optimizer.state[self._parts[part][name]][key] = value.to(self.network.device, copy=True)
 
     def _own_weights(self) -> dict[str, Tensor]:
-        parts = {"critic": self._parts["critic"], "reference": self.reference}
+        parts: dict[str, Mapping[str, Tensor]] = {"critic": self._parts["critic"], "reference": self.reference}
         return {f"{part}/{name}": value.detach() for part, values in parts.items() for name, value in values.items()}
 
 

@@ -1,6 +1,6 @@
 """The loss of a mini-batch, as a weighted sum over tokens that any split into micro-batches leaves unchanged."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
@@ -17,7 +17,7 @@ class Objective:
 
     batch: Batch
     algorithm: AlgorithmSettings | None
-    totals: Counter[str] = field(default_factory=Counter)
+    totals: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def __post_init__(self) -> None:
         batch, average = self.batch, self.algorithm.average if self.algorithm else "token"
