@@ -160,3 +160,13 @@ def test_a_gap_from_the_sampler_is_logged_and_warned_of(network, caplog):
         0.1, abs=1e-4
     )
     assert "from the sampler's" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_5"])
+def test_lora_trains_in_float32_over_a_bfloat16_model(network, name):
+    net = network(name, dtype="bfloat16", lora={"rank": 2}, memory=MemorySettings(activation_checkpointing=True))
+    trainer, before = learner(net, algorithm={"critic": "model", "kl": 0.01}), weights(net)
+    metrics = trainer.update(credit(talk(net, seeds=(0, 1)), trainer), 0)
+    assert net.fast == (name != "qwen3_5") and metrics["parity_gap_mean"] < 0.05
+    assert before.dtype == torch.float32 and not torch.equal(weights(net), before)
+    assert net.model.get_input_embeddings().weight.dtype == torch.bfloat16

@@ -1,5 +1,5 @@
 # VAGEN-Base's published settings: Qwen2.5-VL-3B, world-model reasoning and masked token GAE. Needs a very large GPU.
-# Two fully trained copies of the model take about 120 GB. docs/recipes.md has the overrides for an 80 GB card.
+# Two fully trained copies of the model take about 120 GB. docs/recipes.md has the overrides for a smaller card.
 seed: 0
 model:
   name: Qwen/Qwen2.5-VL-3B-Instruct
