@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -59,6 +60,14 @@ def test_play_by_hand(cli):
     assert code == 0 and "Higher." in out and out.endswith("Success. Total reward 1.\n")
     code, out, _ = cli("play", "frozenlake", keys="jump\n")
     assert code == 0 and "not a valid action" in out and "O _ O _" in out and "Stopped" in out
+
+
+def test_a_recipe_prints_as_valid_json_on_an_ascii_terminal(tmp_path):
+    recipe = tmp_path / "mine.yaml"
+    recipe.write_text("{model: nano, envs: [sokoban], stages: [{kind: sft, name: café, steps: 1, lr: 1}]}", "utf-8")
+    command = [sys.executable, "-m", "worldloop", "list", str(recipe), "--json"]
+    printed = subprocess.check_output(command, env={**os.environ, "PYTHONIOENCODING": "ascii"})
+    assert json.loads(printed)["stages"][0]["name"] == "café"
 
 
 def test_list_names_everything_and_prints_a_recipe(cli):

@@ -177,8 +177,8 @@ def list_(
     from worldloop.envs.loading import BUILT_IN
 
     if recipe:
-        settings = load_recipe(recipe)
-        print(settings.model_dump_json() if as_json else find_recipe(recipe).read_text("utf-8-sig", "replace").rstrip())
+        settings = load_recipe(recipe).model_dump(mode="json")
+        print(json.dumps(settings) if as_json else find_recipe(recipe).read_text("utf-8-sig", "replace").rstrip())
         return
     headlines = {name: path.read_text(encoding="utf-8").splitlines()[0] for name, path in built_in_recipes().items()}
     catalogue = {
