@@ -60,8 +60,8 @@ def _text(tokenizer, **more):
     }
 
 
-def qwen_processor(processor_class, patch, pixels=(32 * 32, 128 * 128)):
-    size = {"shortest_edge": pixels[0], "longest_edge": pixels[1]}
+def qwen_processor(processor_class, patch):
+    size = {"shortest_edge": 32 * 32, "longest_edge": 128 * 128}
     images = transformers.Qwen2VLImageProcessor(patch_size=patch, size=size)
     video_class = transformers.Qwen2VLVideoProcessor if patch == 14 else transformers.Qwen3VLVideoProcessor
     return processor_class(images, byte_tokenizer(), video_class(), chat_template=CHATML)
