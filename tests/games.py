@@ -99,16 +99,17 @@ def run_episodes(player, env, seeds=(0,), lookahead=False, **agent):
     return asyncio.run(run())
 
 
-def converse(model, seeds=(0, 0, 1, 2), images=True, **sampling):
-    """The two replies of each of several two-turn, two-image conversations of unequal length."""
+def converse(model, seeds=(0, 0, 1, 2), images=True, turns=2, **sampling):
+    """The replies of several conversations of unequal length, with an image at each turn."""
 
     async def one(index, seed):
         messages, replies = [Message("system", Observation("Look at the lake."))], []
-        for turn in range(2):
+        for turn in range(turns):
             picture = [noise(10 * seed + turn, 64, 64 + 32 * (seed % 2))] if images else []
             messages.append(Message("user", Observation("Well? " * (1 + seed), *picture)))
             settings = Sampling(**{"max_tokens": 5 + 2 * seed, "temperature": 0.7, **sampling})
-            replies.append(await model.reply(Request(list(messages), settings, 2 * index + turn, continues=True)))
+            request = Request(list(messages), settings, turns * index + turn, continues=True, episode=index)
+            replies.append(await model.reply(request))
             messages.append(Message("assistant", Observation(replies[-1].text), replies[-1].trace))
         return replies
 
@@ -145,3 +146,21 @@ def gradient(learner, batch, tokens=4096):
     learner.backward(batch.split(None, learner.network.device)[0], tokens)
     parameters = [parameter for group in learner.optimizer.param_groups for parameter in group["params"]]
     return torch.cat([torch.zeros_like(p).flatten() if p.grad is None else p.grad.flatten() for p in parameters])
+
+
+def watch(module, measure):
+    """A list that gains `measure` of the module's input at each call."""
+    seen = []
+    module.register_forward_pre_hook(lambda _, arguments: seen.append(measure(arguments[0])))
+    return seen
+
+
+def logit_rows(network):
+    """A list that gains the number of tokens at each call of the model's head."""
+    seen = []
+    network.head.register_forward_hook(lambda *call: seen.append(call[2].shape[-2]))
+    return seen
+
+
+def prefixes(sequences):
+    return {tuple(sequence[: end + 1]) for sequence in sequences for end in range(len(sequence))}

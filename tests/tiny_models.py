@@ -19,6 +19,8 @@ SMOLVLM_128_PIXELS = {
     "image_seq_len": 4,
 }
 
+SAVED_IN_BFLOAT16 = ("qwen2", "qwen3")
+
 _SPECIAL = ["<|im_end|>", "<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 
 # Like Qwen3's, it drops the reasoning of earlier replies.
@@ -97,7 +99,7 @@ def save_tiny(name, folder):
     torch.manual_seed(0)
     if name == "nano":
         return build_nano(folder, [Observation("Look at the lake.")] * 2, NanoSettings(width=64, layers=2), seed=0)
-    if name.startswith("qwen"):
+    if name in ("qwen2_5_vl", "qwen3_vl", "qwen3_5"):
         model, processor = _qwen(name)
     else:
         processor = byte_tokenizer(None if name == "gpt2" else CHATML)
@@ -105,10 +107,16 @@ def save_tiny(name, folder):
         config = {
             "llama": transformers.LlamaConfig(**_text(processor)),
             "mistral": transformers.MistralConfig(**_text(processor, sliding_window=16)),
+            "qwen2": transformers.Qwen2Config(**_text(processor)),
+            "qwen3": transformers.Qwen3Config(**_text(processor, head_dim=32)),
+            "granite": transformers.GraniteConfig(**_text(processor, logits_scaling=4.0)),
             "gpt2": transformers.GPT2Config(vocab_size=len(processor), n_embd=32, n_layer=2, n_head=2, **ends),
         }[name]
         model = transformers.AutoModelForCausalLM.from_config(config)
-    model.save_pretrained(folder)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms start at 1 and biases at 0, which would hide a fault in their use
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.to(torch.bfloat16 if name in SAVED_IN_BFLOAT16 else torch.float32).save_pretrained(folder)
     processor.save_pretrained(folder)
     return None
 

@@ -121,11 +121,15 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Trace:
-    """A reply's ids and log-probabilities, with the exact context that they were sampled in."""
+    """A reply's ids and log-probabilities, with the exact context that they were sampled in.
+
+    `values` are the critic's, before each token, if the sampler was given a value head.
+    """
 
     context: Tokens
     ids: tuple[int, ...]
     logprobs: tuple[float, ...]
+    values: tuple[float, ...] = ()
 
     @property
     def tokens(self) -> Tokens:

@@ -22,10 +22,10 @@ def talk(model, **settings):
     return as_episodes(converse(model, images=model.network.chat.sees, **settings))
 
 
-@pytest.mark.parametrize("name", [*VISION, "llama", "gpt2", "mistral"])
+@pytest.mark.parametrize("name", [*VISION, "llama", "gpt2", "mistral", "qwen2", "qwen3"])
 def test_sampler_and_learner_agree_before_and_after_an_update(network, name, record_property):
     net = network(name, **({} if name == "smolvlm" else {"freeze_vision": False}))
-    assert net.fast == (name not in PLAIN_ONLY)
+    assert net.fast == (name not in PLAIN_ONLY) and not net.without
     model, trainer = sampler(net), learner(net, algorithm="grpo", lr=3e-4)
     before = credit(talk(model), trainer)
     assert len({len(sample.tokens) for sample in before.all_samples}) > 1
@@ -36,7 +36,7 @@ def test_sampler_and_learner_agree_before_and_after_an_update(network, name, rec
     model.load_version(net, 1)
     after = make_batch(talk(model))
     gaps.append(gap(net, after))
-    net.fast = False
+    net.choose(fast=False)
     gaps.append(gap(net, after))
     record_property("largest_gap", max(gaps))
     assert max(gaps) < 1e-4
@@ -50,6 +50,8 @@ def test_sampler_and_learner_agree_before_and_after_an_update(network, name, rec
         ("qwen2_5_vl", {"freeze_vision": False}),
         ("qwen3_vl", {"freeze_vision": False}),
         ("qwen3_vl", {}),
+        ("qwen2", {"lora": {"rank": 4}}),
+        ("qwen3", {}),
         ("gpt2", {"lora": {"rank": 4}}),
         pytest.param("smolvlm", {}, marks=pytest.mark.hub),
     ],
@@ -61,7 +63,7 @@ def test_the_fast_paths_gradient_is_the_plain_paths(network, name, settings, rec
     batch = credit(talk(sampler(net)), trainer)
     assert net.fast
     fast = gradient(trainer, batch)
-    net.fast = False
+    net.choose(fast=False)
     plain = gradient(trainer, batch)
     record_property("relative_difference", difference := ((fast - plain).norm() / plain.norm()).item())
     assert plain.norm() > 1e-2
@@ -79,7 +81,7 @@ def test_batched_and_packed_rows_equal_each_row_alone_in_bare_transformers(netwo
             logits = net.model(**plain_inputs(net, [sample.tokens], "right")).logits[0] / 0.7
         alone += [logits[t - 1, sample.tokens.ids[t]] - logits[t - 1, allowed].logsumexp(0) for t in sample.targets]
     for fast in {net.fast, False}:
-        net.fast = fast
+        net.choose(fast=fast)
         torch.testing.assert_close(logprobs(net, batch.all_samples, 4096, 0.7), torch.stack(alone), atol=1e-4, rtol=0)
 
 
@@ -88,8 +90,16 @@ def test_a_recurrent_model_falls_back_with_a_message(network, caplog):
     assert "plain path" in caplog.text and "linear_attention" in caplog.text
 
 
+def test_a_model_that_scales_its_logits_keeps_the_rest_of_the_fast_path(network, caplog):
+    net = network("granite")
+    assert net.fast and "without chunked_logits" in caplog.text
+    batch = make_batch(talk(sampler(net)))
+    net.choose(fast=False)
+    assert gap(net, batch) < 1e-4
+
+
 def test_the_start_up_check_catches_a_fast_path_that_is_wrong(network, caplog, monkeypatch):
-    monkeypatch.setattr("worldloop.models.network.Network.attention_mask", lambda _, seen: seen[:, None] * 0.0)
+    monkeypatch.setattr("worldloop.models.attention._additive", lambda hidden, dtype: (0 * hidden).to(dtype))
     assert not network("nano").fast
     assert "log-probabilities differ" in caplog.text
 

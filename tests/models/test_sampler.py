@@ -1,34 +1,29 @@
+import asyncio
+import threading
 from collections import Counter
+from dataclasses import replace
+from unittest import mock
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.games import as_episodes, converse, credit, gradient, learner, sampler
-from worldloop import RunError
-from worldloop.episode import Tokens
-from worldloop.models import Sampling
+from tests.games import as_episodes, converse, credit, gradient, learner, logit_rows, prefixes, sampler, watch
+from worldloop import Env, Observation, RunError, Step
+from worldloop.envs.handle import EnvSpec
+from worldloop.envs.pool import EnvPool
+from worldloop.envs.tasks import Task
+from worldloop.episode import Message, Tokens
+from worldloop.models import Request, Sampling
 from worldloop.models.drafts import Draft, extend
-from worldloop.models.inputs import Layout, span_inputs
 from worldloop.models.lru import LRU
-from worldloop.models.packing import pack
+from worldloop.recipes.schema import AgentSettings
+from worldloop.rollout.agent import Agent
+from worldloop.rollout.play import play
 from worldloop.training.batch import make_batch
 
 
 def ids(conversations):
     return [[reply.trace.ids for reply in replies] for replies in conversations]
-
-
-def watch(module, measure):
-    seen = []
-    module.register_forward_pre_hook(lambda _, arguments: seen.append(measure(arguments[0])))
-    return seen
-
-
-def prefixes(sequences):
-    return {tuple(sequence[: end + 1]) for sequence in sequences for end in range(len(sequence))}
 
 
 @pytest.mark.parametrize("memory", [{"sample_tokens": 1}, {"sample_tokens": 400}, {"cache_tokens": 1}])
@@ -46,34 +41,95 @@ def test_the_fast_and_plain_paths_sample_the_same_tokens_as_rows_finish(network)
     assert found == ids(converse(sampler(plain), seeds=range(8), max_tokens=12))
 
 
-def test_sampling_computes_each_distinct_prefix_once(network, monkeypatch):
+@pytest.mark.parametrize("turns", [2, 20])
+def test_sampling_computes_each_distinct_prefix_once(network, turns):
     net = network("llama")
-    computed = []
-
-    def count(network, rows):
-        computed.extend(span.stop - span.start for row in rows for span in row)
-        return span_inputs(network, rows)
-
-    monkeypatch.setattr("worldloop.models.fast_engine.span_inputs", count)
-    calls = watch(net.model.get_input_embeddings(), lambda tokens: tokens.shape)
-    conversations = converse(sampler(net), seeds=(0, 0, 0, 1, 1, 1), images=False)
-    decoded = sum(rows for rows, width in calls if width == 1)
-    replies = [reply.trace for replies in conversations for reply in replies]
-    assert decoded == sum(len(trace.ids) - 1 for trace in replies), "a finished row leaves the batch"
-    needed = len(prefixes(trace.tokens.ids[:-1] for trace in replies))
-    assert needed <= sum(computed) + decoded <= needed + 4  # two replies may start with the same token
+    computed, model = watch(net.model.get_input_embeddings(), torch.numel), sampler(net)
+    conversations = converse(model, seeds=(0, 0, 0, 1, 1, 1), images=False, turns=turns)
+    needed = len(prefixes(replies[-1].trace.tokens.ids[:-1] for replies in conversations))
+    assert needed <= sum(computed) <= needed + 4  # two replies may start with the same token
+    assert model.engine.computed_tokens == sum(computed)
 
 
-def test_the_learner_runs_a_shared_prefix_once_and_takes_logits_only_for_replies(network):
+@pytest.mark.parametrize("tokens", [4096, 100])
+def test_the_learner_runs_a_shared_prefix_once_and_takes_logits_only_for_replies(network, tokens):
     net = network("llama")
     trainer = learner(net, algorithm="grpo")
     batch = credit(as_episodes(converse(sampler(net), seeds=[3] * 4, images=False)), trainer)
     embedded = watch(net.model.get_input_embeddings(), torch.numel)
-    logits = []
-    net.model.get_output_embeddings().register_forward_hook(lambda *call: logits.append(call[2].shape[1]))
-    gradient(trainer, batch)
-    assert embedded == [len(prefixes(sample.tokens.ids[:-1] for sample in batch.all_samples))]
-    assert logits == [len(batch.episodes)]
+    logits = logit_rows(net)
+    gradient(trainer, batch, tokens)
+    # The token before the first reply is in each micro-batch, and not in their trunk.
+    repeats = max(len(embedded) - 2, 0)
+    assert (len(embedded) == 1) == (tokens == 4096) and max(embedded) <= tokens
+    assert sum(embedded) == len(prefixes(sample.tokens.ids[:-1] for sample in batch.all_samples)) + repeats
+    assert sum(logits) == len(batch.episodes)
+
+
+def test_ten_times_the_episodes_stay_within_the_budgets_and_compute_nothing_twice(network):
+    net = network("llama")
+    computed = watch(net.model.get_input_embeddings(), torch.numel)
+    model = sampler(net, sample_tokens=640, cache_tokens=640)
+    conversations = converse(model, seeds=[0] * 160, images=False, turns=3, temperature=2.0)
+    needed = len(prefixes(replies[-1].trace.tokens.ids[:-1] for replies in conversations))
+    assert model.engine.store.slots <= 640 + 2 * 640 < needed / 5
+    assert max(computed) <= 640 // 16 + 640 // 50
+    assert sum(computed) <= needed + 2 * 160
+
+
+@pytest.mark.parametrize(("without", "overtakes"), [([], True), (["continuous_batching"], False)])
+def test_a_late_request_joins_a_running_batch_and_leaves_it_first(network, without, overtakes):
+    net = network("llama", without=without)
+    net.chat.stop_ids, model, ended = frozenset(), sampler(net), []
+
+    async def ask(name, max_tokens):
+        await model.reply(Request([Message("user", Observation(name))], Sampling(max_tokens=max_tokens)))
+        ended.append(name)
+
+    async def run():
+        long = asyncio.create_task(ask("long", 60))
+        while not model.engine.computed_tokens:
+            await asyncio.sleep(0)
+        await asyncio.gather(long, ask("short", 5))
+
+    asyncio.run(run())
+    assert ended == (["short", "long"] if overtakes else ["long", "short"])
+
+
+def test_an_environment_that_is_stuck_holds_up_no_other_episode(network):
+    others_ended, ended = threading.Event(), []
+
+    class Stuck(Env):
+        max_turns = 3
+
+        def reset(self, seed):
+            self.seed = seed
+            return Observation("Well?")
+
+        def step(self, action):
+            return Step(Observation("Well?"), success=self.seed > 0 or others_ended.wait(30))
+
+    def note(episode):
+        ended.append(episode.seed)
+        if len(ended) == 5:
+            others_ended.set()
+
+    class Answering:
+        model = sampler(network("llama"))
+
+        async def reply(self, request):
+            return replace(await self.model.reply(request), text="<answer>go</answer>")
+
+    async def run():
+        tasks = [Task(EnvSpec("stuck"), seed, seed, seed) for seed in range(6)]
+        async with EnvPool() as pool:
+            return await play(
+                Answering(), tasks, Agent.from_settings(AgentSettings(max_tokens=4)), pool, on_episode=note
+            )
+
+    with mock.patch("worldloop.envs.handle.env_class", return_value=Stuck):
+        episodes = asyncio.run(run())
+    assert ended[-1] == 0 and all(episode.success and len(episode.turns) == 3 for episode in episodes)
 
 
 def test_a_frozen_tower_encodes_each_distinct_image_once(network):
@@ -117,10 +173,10 @@ def test_tokens_are_drawn_with_the_right_frequencies(network, sampling, expected
 def test_running_out_of_memory_halves_the_budget_and_changes_nothing(network, caplog):
     net = network()
     expected = converse(sampler(net), seeds=range(4))
-    limit = 2
+    limit = 48
 
     def refuse(_, arguments):
-        if arguments[0].shape[1] == 1 and len(arguments[0]) > limit:
+        if arguments[0].numel() > limit:
             raise torch.OutOfMemoryError
 
     net.model.get_input_embeddings().register_forward_pre_hook(refuse)
@@ -129,20 +185,6 @@ def test_running_out_of_memory_halves_the_budget_and_changes_nothing(network, ca
     limit = 0
     with pytest.raises(RunError, match="out of GPU memory, even with"):
         converse(sampler(net, sample_tokens=128))
-
-
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=12), st.integers(1, 40))
-def test_in_a_packed_row_each_token_sees_exactly_its_own_prefix(sequences, budget):
-    layouts = [Layout(np.array(s), np.array(s), np.arange(len(s))[None], np.array([]), ()) for s in sequences]
-    rows = pack(layouts, budget, model_width=64)
-    assert sorted(index for row in rows for index in row.paths) == list(range(len(sequences)))
-    for row in rows:
-        tokens = [token for layout, start, stop in row.spans for token in layout.ids[start:stop]]
-        assert len(tokens) == len(prefixes(sequences[index] for index in row.paths))
-        assert len(tokens) <= max(budget, *(len(sequences[index]) for index in row.paths))
-        for index, path in row.paths.items():
-            for length, column in enumerate(path, start=1):
-                assert [tokens[j] for j in range(column + 1) if column < row.reach[j]] == sequences[index][:length]
 
 
 def test_a_cache_drops_what_was_used_longest_ago():

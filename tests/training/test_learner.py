@@ -1,11 +1,13 @@
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
-from tests.games import Doors, as_episodes, converse, credit, gradient, learner, run_episodes, sampler, spec
+from tests.games import Doors, as_episodes, converse, credit, gradient, learner, run_episodes, sampler, spec, watch
 from worldloop import RunError
+from worldloop.models.attention import Plan
 from worldloop.models.scoring import logprobs
 from worldloop.recipes.schema import MemorySettings
 from worldloop.training.batch import make_batch
@@ -31,17 +33,33 @@ def test_the_token_budget_never_changes_the_gradient(network, algorithm):
     torch.testing.assert_close(gradient(trainer, batch, tokens=1), whole, atol=1e-5, rtol=1e-4)
 
 
-def test_activation_checkpointing_recomputes_and_keeps_the_gradient(network):
+@pytest.mark.parametrize("without", [[], ["lean_layers"]])
+@pytest.mark.parametrize("tokens", [4096, 1])
+def test_activation_checkpointing_recomputes_and_keeps_the_gradient(network, without, tokens):
     found = []
     for on in (False, True):
-        net = network("qwen3_vl", memory=MemorySettings(activation_checkpointing=on), lora={"rank": 2})
-        trainer, calls = learner(net, algorithm="grpo"), []
+        net = network("qwen3_vl", memory=MemorySettings(activation_checkpointing=on), lora={"rank": 2}, without=without)
+        trainer = learner(net, algorithm="grpo")
         batch = credit(talk(net), trainer)
-        net.model.get_decoder().layers[0].self_attn.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
-        found.append((gradient(trainer, batch), len(calls)))
+        with mock.patch.object(Plan, "attend", autospec=True, side_effect=Plan.attend) as attend:
+            vector = gradient(trainer, batch, tokens)
+        first_layer = attend.call_args_list[0].args[1]
+        found.append((vector, sum(call.args[1] is first_layer for call in attend.call_args_list)))
         assert net.fast
     torch.testing.assert_close(found[0][0], found[1][0])
     assert found[1][1] == 2 * found[0][1]
+
+
+def test_the_sampler_gives_the_value_heads_values_and_saves_their_pass(network):
+    net = network()
+    trainer, model = learner(net), sampler(net)
+    torch.nn.init.normal_(trainer.critic.head.weight, std=0.1)
+    model.load_version(net, 0, trainer.value_head)
+    episodes = as_episodes(converse(model))
+    calls = watch(net.model.get_input_embeddings(), torch.numel)
+    batch = credit(episodes, trainer)
+    assert calls == [] and batch.old_values.std() > 0.1
+    torch.testing.assert_close(batch.old_values, trainer.values(batch.all_samples), atol=1e-5, rtol=0)
 
 
 def test_imitation_is_the_mean_negative_log_likelihood_of_reply_tokens(network):

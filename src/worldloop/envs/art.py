@@ -93,10 +93,17 @@ def _tile(sprites: tuple[str, ...], pixels: int) -> Image.Image:
     return canvas.resize((pixels, pixels), Image.Resampling.LANCZOS)
 
 
+@lru_cache(maxsize=128)
+def _strip(cells: tuple[tuple[str, ...], ...], tile: int) -> Image.Image:
+    strip = Image.new("RGB", (len(cells) * tile, tile))
+    for column, sprites in enumerate(cells):
+        strip.paste(_tile(sprites, tile), (column * tile, 0))
+    return strip
+
+
 def draw_board(cells: Sequence[Sequence[tuple[str, ...]]], tile: int) -> Image.Image:
     """A picture of rows of cells. Each cell lists its sprites, topmost first."""
     picture = Image.new("RGB", (len(cells[0]) * tile, len(cells) * tile))
     for row, line in enumerate(cells):
-        for column, sprites in enumerate(line):
-            picture.paste(_tile(sprites, tile), (column * tile, row * tile))
+        picture.paste(_strip(tuple(line), tile), (0, row * tile))
     return picture

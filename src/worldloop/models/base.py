@@ -20,12 +20,17 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """`seed` fixes the random choices. `continues` hints that a later request may extend this reply."""
+    """`seed` fixes the random choices.
+
+    Two hints never change the reply: `continues`, that a later request may extend it, and `episode`, which is the
+    same for all the requests of one episode.
+    """
 
     messages: Sequence[Message]
     sampling: Sampling
     seed: int = 0
     continues: bool = False
+    episode: int = 0
 
 
 class Model(Protocol):

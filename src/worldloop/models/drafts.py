@@ -22,8 +22,10 @@ class Draft:
     max_tokens: int
     seed: int
     continues: bool = False
+    episode: int = 0
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
     done: bool = False
 
     def __post_init__(self) -> None:
@@ -34,29 +36,39 @@ class Draft:
         """Drafts can share a batch if this is equal."""
         return self.sampling.temperature, self.sampling.top_p, self.sampling.top_k
 
+    @property
+    def length(self) -> int:
+        """The most tokens that it may reach, context included."""
+        return len(self.context) + self.max_tokens
+
     def restart(self) -> None:
-        self.ids, self.logprobs, self.done = [], [], False
+        self.ids, self.logprobs, self.values, self.done = [], [], [], False
         self.random = random.Random(self.seed)
 
 
-def extend(network: Network, drafts: Sequence[Draft], logits: Tensor) -> None:
+def extend(network: Network, drafts: Sequence[Draft], logits: Tensor, values: Tensor | None = None) -> None:
     """Adds a token to each draft, from logits [drafts, vocabulary]. The drafts share one `rule`."""
     sampling = drafts[0].sampling
     policy = network.log_softmax(logits, sampling.temperature)
     if policy[:, 0].isnan().any():
         raise RunError("the model's outputs are not finite; if it is being trained, lower the learning rate")
-    if sampling.temperature == 0:
-        chosen = policy.argmax(-1, keepdim=True)
-    else:
-        cumulative = _truncate(policy.exp(), sampling).cumsum(-1, dtype=torch.float64)
-        uniform = cumulative.new_tensor([[draft.random.random()] for draft in drafts])
-        chosen = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+    chosen = draw(drafts, _truncate(policy.exp(), sampling)) if sampling.temperature else policy.argmax(-1, True)
     # Top-k and top-p only steer the draw. What is recorded is the policy itself, as the learner computes it.
-    logprobs = policy.gather(-1, chosen)
+    logprobs, stop_ids = policy.gather(-1, chosen), network.chat.stop_ids
     for draft, token, logprob in zip(drafts, chosen[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
         draft.ids.append(token)
         draft.logprobs.append(logprob)
-        draft.done = token in network.chat.stop_ids or len(draft.ids) == draft.max_tokens
+        draft.done = token in stop_ids or len(draft.ids) == draft.max_tokens
+    if values is not None:
+        for draft, value in zip(drafts, values.tolist(), strict=True):
+            draft.values.append(value)
+
+
+def draw(drafts: Sequence[Draft], weights: Tensor) -> Tensor:
+    """[drafts, 1]: a token for each, in proportion to `weights` [drafts, vocabulary]."""
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    uniform = cumulative.new_tensor([draft.random.random() for draft in drafts])[:, None]
+    return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
 
 
 def _truncate(probabilities: Tensor, sampling: Sampling) -> Tensor:

@@ -1,159 +1,124 @@
 """Sampling that computes each distinct prefix once, within a batch and from turn to turn."""
 
-import asyncio
-from collections.abc import Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from worldloop.episode import Tokens
+from worldloop.models.attention import Integers, Plan, Run
 from worldloop.models.drafts import Draft, extend
-from worldloop.models.inputs import Layout, Span, lay_out, position_ids, span_inputs
-from worldloop.models.kv import PADDING, Exchange, KVStore, gather
+from worldloop.models.inputs import Layout, Span, lay_out, span_inputs
+from worldloop.models.kv import KVStore
 from worldloop.models.network import Network
-from worldloop.models.scoring import padded_batches
 
-_PREFILL_SHARE = 4  # a prefill call takes this fraction of the batch's token budget, since it holds activations
-_ROW_COST = 4  # in tokens
+_PREFILL_SHARE = 16  # a call reads this fraction of the batch's token budget, since those tokens hold activations
+
+
+@dataclass
+class _Prompt:
+    """A context that is computed as far as `done`, and the drafts that wait for it."""
+
+    layout: Layout
+    path: Integers
+    done: int
+    drafts: list[Draft]
+
+
+@dataclass
+class _Row:
+    """A draft that has its first token. `slots` are its context's, and then room for its reply."""
+
+    draft: Draft
+    slots: Integers
+    length: int  # of the path to its latest token
+    position: int
 
 
 class FastEngine:
-    def __init__(self, network: Network, cache_tokens: int) -> None:
-        self.network, self.cache_tokens = network, cache_tokens
+    """Each call of the model adds a token to every unfinished reply, and reads some of the new contexts."""
+
+    def __init__(self, network: Network, cache_tokens: int, value_head: Callable[[Tensor], Tensor] | None) -> None:
+        self.network, self.cache_tokens, self.value_head = network, cache_tokens, value_head
+        self._shortcuts = network.for_sampling()
+        self.computed_tokens = 0
         self.forget()
 
     def forget(self) -> None:
-        self.store = KVStore(self.network.dtype)
+        self.store = KVStore()
+        self._prompts: deque[_Prompt] = deque()
+        self._rows: list[_Row] = []
 
-    async def complete(self, drafts: Sequence[Draft], max_tokens: int) -> None:
-        if len(self.store) > self.cache_tokens:
-            self.forget()
-        number = {context: i for i, context in enumerate(dict.fromkeys(draft.context for draft in drafts))}
-        layouts = [lay_out(self.network, context) for context in number]
-        logits, paths = self._prefill(layouts, max(max_tokens // _PREFILL_SHARE, 1))
-        rows = [number[draft.context] for draft in drafts]
-        extend(self.network, drafts, logits[rows])
-        if going := [(draft, row) for draft, row in zip(drafts, rows, strict=True) if not draft.done]:
-            decoder = _Decoder(self, [(draft, layouts[row], paths[row]) for draft, row in going])
-            while decoder.drafts:
-                await asyncio.sleep(0)  # lets environments and interrupts through
-                decoder.step()
+    async def advance(self, new: Sequence[Draft], max_tokens: int) -> None:
+        if new:
+            self._admit(new)
+        with torch.inference_mode():
+            self._call(max(max_tokens // _PREFILL_SHARE, 1))
 
-    def forward(self, inputs: dict[str, Any], visible: Tensor, cache: Exchange, picks: Tensor) -> Tensor:
-        network = self.network
-        extra = {"attention_mask": network.attention_mask(visible), network.cache_argument: cache, "use_cache": True}
-        return network(inputs | extra, picks)[0]
+    def _admit(self, drafts: Sequence[Draft]) -> None:
+        shares, store = self.network.uses("shared_prompts"), self.store
+        if not self.network.uses("kv_reuse"):
+            store.shrink(0, self._paths_in_use())
+        alike: dict[tuple[int, Tokens], list[Draft]] = {}
+        for draft in drafts:
+            alike.setdefault((-1 if shares else -1 - abs(draft.episode), draft.context), []).append(draft)
+        for (root, context), group in alike.items():
+            layout = lay_out(self.network, context)
+            path, known = store.claim(layout.keys.tolist(), root)
+            # The last token is computed in any case, for its logits.
+            self._prompts.append(_Prompt(layout, np.array(path), min(known, len(path) - 1), group))
+        if len(store) > self.cache_tokens:
+            store.shrink(self.cache_tokens, self._paths_in_use())
 
-    def tensor(self, data: Any) -> Tensor:
-        return torch.as_tensor(np.asarray(data, dtype=np.int64), device=self.network.device)
+    def _paths_in_use(self) -> list[Integers]:
+        return [row.slots for row in self._rows] + [prompt.path for prompt in self._prompts]
 
-    @torch.no_grad()
-    def _prefill(self, layouts: Sequence[Layout], max_tokens: int) -> tuple[Tensor, list[list[int]]]:
-        """The logits after each context, and its slots. Only tokens that have no slot yet are computed."""
-        paths, new = [], []
-        for layout in layouts:
-            path, known = self.store.claim(layout.keys.tolist())
-            paths.append(path)
-            new.append(range(min(known, len(path) - 1), len(path)))  # the last token is needed for its logits
-        # The first context brings the shared prefix, and is far longer. Pieces of one width need little padding.
-        widths = {min(width, max_tokens) for width in (32, *map(len, new))}
-        width = min(sorted(widths), key=lambda w: sum(-(-len(tokens) // w) for tokens in new) * (w + _ROW_COST))
-        pieces = [
-            (Span(layout, start, min(start + width, tokens.stop)), path)
-            for layout, tokens, path in zip(layouts, new, paths, strict=True)
-            for start in tokens[::width]
-        ]
-        # A piece also gathers the KV of its whole context, which is cheaper than computing it, but not free.
-        calls = padded_batches(pieces, lambda piece: max(width, piece[0].stop // (4 * _PREFILL_SHARE)), max_tokens)
-        return torch.cat([self._compute(call) for call in calls]), paths
+    def _call(self, room: int) -> None:
+        network, rows = self.network, self._rows
+        decoding = [row.slots[: row.length] for row in rows]
+        drafts, picks = [row.draft for row in rows], list(range(len(rows)))
+        spans, runs, started, width = [], [], [], len(rows)
+        while self._prompts and width < len(rows) + room:
+            prompt = self._prompts[0]
+            start, prompt.done = prompt.done, min(prompt.done + len(rows) + room - width, len(prompt.path))
+            spans.append(Span(prompt.layout, start, prompt.done))
+            runs.append(Run(prompt.done - start, prompt.path[: prompt.done]))
+            width += prompt.done - start
+            if prompt.done == len(prompt.path):
+                started.append(self._prompts.popleft())
+                drafts += prompt.drafts
+                picks += [width - 1] * len(prompt.drafts)
 
-    def _compute(self, pieces: Sequence[tuple[Span, list[int]]]) -> Tensor:
-        """Each layer stores before it reads, so a row can attend to tokens that another row of the call computes."""
-        spans = [span for span, _ in pieces]
-        width, longest = max(span.stop - span.start for span in spans), max(span.stop for span in spans)
-        reads = self.tensor([path[: span.stop] + [PADDING] * (longest - span.stop) for span, path in pieces])
-        sources = {
-            slot: row * width + column
-            for row, (span, path) in enumerate(pieces)
-            for column, slot in enumerate(path[span.start : span.stop])
-        }
-        slots, tokens = self.tensor(list(sources)), self.tensor(list(sources.values()))
+        # Each layer stores before it reads, so a token can attend to others that the same call computes.
+        written = [np.array([path[-1] for path in decoding], np.int64), *(run.path[-run.size :] for run in runs)]
+        slots = network.indices(np.concatenate(written))
+        plan = Plan(runs, lambda layer, *states: self.store.write(layer, slots, *states), network.device, decoding)
+        latest = [(row.draft.ids[-1], row.position) for row in rows]
+        inputs = span_inputs(network, spans, plan, latest)
+        logits, hidden = network(inputs, network.indices(picks), shortcuts=self._shortcuts)
+        self.computed_tokens += width
+        if drafts:
+            extend(network, drafts, logits, self.value_head(hidden) if self.value_head else None)
 
-        def swap(name: tuple[int, int], states: Tensor) -> Tensor:
-            return gather(self.store.write(name, slots, states.flatten(0, 1).index_select(0, tokens)), reads)
-
-        queries = self.tensor([span.start for span in spans])[:, None] + self.tensor(range(width))
-        visible = self.tensor(range(longest)) <= queries[:, :, None]
-        lasts = [row * width + s.stop - s.start - 1 for row, s in enumerate(spans) if s.stop == len(s.layout.ids)]
-        return self.forward(
-            span_inputs(self.network, [[s] for s in spans]), visible, Exchange(swap), self.tensor(lasts)
-        )
-
-
-class _Decoder:
-    """A batch of unfinished drafts. Contexts are aligned on the right, so all rows write the same column."""
-
-    def __init__(self, engine: FastEngine, rows: Sequence[tuple[Draft, Layout, list[int]]]) -> None:
-        self.engine = engine
-        self.drafts = [draft for draft, _, _ in rows]
-        self.parents = {draft: path[-1] for draft, _, path in rows}
-        self.first_positions = {draft: int(layout.positions.max()) + 1 for draft, layout, _ in rows}
-        self.axes = len(rows[0][1].positions)
-        self.start = self.column = max(len(path) for _, _, path in rows)
-        room = [PADDING] * max(draft.max_tokens - 1 for draft in self.drafts)
-        slots = engine.tensor([[PADDING] * (self.start - len(path)) + path + room for _, _, path in rows])
-        self.buffers = {name: gather(tensor, slots) for name, tensor in engine.store.tensors.items()}
-        self.visible = slots != PADDING
-        self.visible[:, self.start :] = True
-
-    @torch.no_grad()
-    def step(self) -> None:
-        engine, count, column = self.engine, len(self.drafts), self.column
-
-        def swap(name: tuple[int, int], states: Tensor) -> Tensor:
-            self.buffers[name][:count, column : column + 1] = states
-            return self.buffers[name][:count, : column + 1]
-
-        positions = np.array(
-            [[[self.first_positions[draft] + column - self.start] for draft in self.drafts]] * self.axes
-        )
-        inputs = {
-            "input_ids": engine.tensor([draft.ids[-1:] for draft in self.drafts]),
-            "position_ids": position_ids(engine.network, positions),
-        }
-        visible = self.visible[:count, None, : column + 1]
-        extend(
-            engine.network, self.drafts, engine.forward(inputs, visible, Exchange(swap), engine.tensor(range(count)))
-        )
-        self.column += 1
-        if finished := [row for row, draft in enumerate(self.drafts) if draft.done]:
-            self._keep([row for row in finished if self.drafts[row].continues])
-            self._drop(finished)
-
-    def _keep(self, rows: Sequence[int]) -> None:
-        """Stores the replies' KV for the next turn."""
-        store, width = self.engine.store, self.visible.shape[1]
-        slots: list[int] = []
-        sources: list[int] = []
         for row in rows:
-            path, known = store.claim(self.drafts[row].ids[:-1], self.parents[self.drafts[row]])
-            slots += path[known:]
-            sources += range(row * width + self.start + known, row * width + self.column)
-        if slots:
-            to, source = self.engine.tensor(slots), self.engine.tensor(sources)
-            for name, buffer in self.buffers.items():
-                store.write(name, to, buffer.flatten(0, 1).index_select(0, source))
+            row.length, row.position = row.length + 1, row.position + 1
+        for prompt in started:
+            position = int(prompt.layout.positions.max()) + 1
+            for draft in prompt.drafts:
+                room_for_reply = np.array(self.store.take(draft.max_tokens - 1), np.int64)
+                rows.append(_Row(draft, np.concatenate([prompt.path, room_for_reply]), len(prompt.path) + 1, position))
+        for row in rows:
+            if row.draft.done:
+                self._retire(row)
+        self._rows = [row for row in rows if not row.draft.done]
 
-    def _drop(self, finished: Sequence[int]) -> None:
-        """Moves the last unfinished rows into the gaps, which copies far less than closing them up."""
-        count = len(self.drafts) - len(finished)
-        gaps = [row for row in finished if row < count]
-        movers = [row for row in range(count, len(self.drafts)) if not self.drafts[row].done]
-        if gaps:
-            to, source = self.engine.tensor(gaps), self.engine.tensor(movers)
-            for tensor in (self.visible, *self.buffers.values()):
-                tensor.index_copy_(0, to, tensor.index_select(0, source))
-        for gap, mover in zip(gaps, movers, strict=True):
-            self.drafts[gap] = self.drafts[mover]
-        del self.drafts[count:]
+    def _retire(self, row: _Row) -> None:
+        """Keeps the reply's KV, if there may be a next turn."""
+        slots, start = row.slots.tolist(), len(row.draft.context)
+        kept = row.draft.ids[:-1] if row.draft.continues else []
+        self.store.release(slots[start + len(kept) :])
+        if kept:
+            self.store.touch(slots[:start] + self.store.adopt(kept, slots[start : start + len(kept)], slots[start - 1]))

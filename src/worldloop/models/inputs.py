@@ -6,13 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from worldloop.episode import Picture, Tokens
+from worldloop.models.attention import Integers, Plan
 from worldloop.models.network import Network
 from worldloop.models.vision import TOKEN_TYPE_KEYS, pixel_inputs
-
-Integers = NDArray[np.int64]
 
 
 def plain_inputs(network: Network, rows: Sequence[Tokens], padding: Literal["left", "right"]) -> dict[str, Any]:
@@ -62,28 +60,25 @@ def lay_out(network: Network, tokens: Tokens) -> Layout:
     return Layout(ids, keys, positions, np.flatnonzero(is_image), tokens.pictures)
 
 
-def position_ids(network: Network, positions: Integers) -> torch.Tensor:
-    """From [axes, rows, tokens] to the shape that the model takes."""
-    return torch.from_numpy(positions if len(positions) > 1 else positions[0]).to(network.device)
-
-
-def span_inputs(network: Network, rows: Sequence[Sequence[Span]]) -> dict[str, Any]:
-    """Each row's spans end to end, padded on the right. The caller adds the attention mask."""
-    width = max(sum(span.stop - span.start for span in row) for row in rows)
-    ids = np.full((len(rows), width), network.chat.end_id, dtype=np.int64)
-    positions = np.zeros((len(rows[0][0].layout.positions), len(rows), width), dtype=np.int64)
-    for index, row in enumerate(rows):
-        column = 0
-        for layout, start, stop in row:
-            ids[index, column : column + stop - start] = layout.ids[start:stop]
-            positions[:, index, column : column + stop - start] = layout.positions[:, start:stop]
-            column += stop - start
-    inputs = {"input_ids": torch.from_numpy(ids).to(network.device), "position_ids": position_ids(network, positions)}
-    pictures, tokens = _image_tokens([span for row in rows for span in row])
+def span_inputs(
+    network: Network, spans: Sequence[Span], plan: Plan, latest: Sequence[tuple[int, int]] = ()
+) -> dict[str, Any]:
+    """One row: the `latest` tokens of replies, each as an id and a position, and then the spans."""
+    axes = 3 if hasattr(network.model.base_model, "get_rope_index") else 1
+    latest_ids, latest_positions = np.array(latest, dtype=np.int64).reshape(-1, 2).T
+    ids = [latest_ids, *(layout.ids[start:stop] for layout, start, stop in spans)]
+    positions = [np.tile(latest_positions, (axes, 1)), *(layout.positions[:, a:b] for layout, a, b in spans)]
+    position_ids = network.indices(np.concatenate(positions, axis=1))
+    inputs = {
+        "input_ids": network.indices(np.concatenate(ids)[None]),
+        "position_ids": position_ids[:, None] if axes > 1 else position_ids,
+        "plan": plan,
+        "attention_mask": network.no_mask,
+    }
+    pictures, tokens = _image_tokens(spans)
     if tokens:
         with network.autocast():
-            features = network.images.outputs(pictures, torch.tensor(tokens, device=network.device))
-        return {**inputs, "mm_encoder_outputs": {"image": features}}
+            inputs["mm_encoder_outputs"] = {"image": network.images.outputs(pictures, network.indices(tokens))}
     return inputs
 
 

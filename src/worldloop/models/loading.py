@@ -8,7 +8,9 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from worldloop.errors import UsageError, first_line
+from worldloop.models.allocator import keep_freed_memory
 from worldloop.models.chat import Chat
+from worldloop.models.compact import compact_tower, widen_tower
 from worldloop.models.network import Network
 from worldloop.models.probe import choose_path
 from worldloop.models.vision import ImageEncoder
@@ -49,13 +51,19 @@ async def load_network(
     images = ImageEncoder(model.to(device), chat, frozen_vision or not training, memory.image_cache_mb * 2**20)
     network = Network(model, chat, images, dtype, adapter)
     if settings.fast:
-        await choose_path(network, memory, max_context)
+        await choose_path(network, memory, max_context, settings.without)
+    if network.uses("compact_tower") and images.frozen:
+        compact_tower(model)
+    if network.uses("kept_memory") and device.type == "cpu":
+        keep_freed_memory()
     return network
 
 
 def export(network: Network, folder: Path) -> None:
     """Saves a folder that plain transformers loads. An adapter is saved too, and then merged into `network`."""
     model = network.model
+    network.choose(fast=False)
+    widen_tower(model)
     if network.adapter is not None:
         network.adapter.save_pretrained(folder / "adapter", save_embedding_layers=False)
         # In bfloat16 the merge would round most of a small update away.

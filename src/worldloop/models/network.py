@@ -1,18 +1,23 @@
 """A transformers model as both the sampler and the learner call it."""
 
 import copy
-import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from worldloop.errors import UsageError
+from worldloop.models import attention
 from worldloop.models.chat import Chat
+from worldloop.models.layers import LeanLayer, known_layers
+from worldloop.models.linear import PackedWeights
+from worldloop.models.shortcuts import Shortcuts
 from worldloop.models.vision import ImageEncoder
+from worldloop.recipes.schema import Technique
 
 _NEVER = -1e9  # not -inf, which would make the entropy NaN
 
@@ -24,17 +29,40 @@ class Network:
         # Dropout would make the learner's log-probabilities differ from the sampler's.
         self.model = model.eval()
         self.chat, self.images, self.dtype, self.adapter = chat, images, dtype, adapter
-        self.fast = False
         self.device: torch.device = model.device
         self.config = model.config.get_text_config()
-        self.cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        self._head = model.get_output_embeddings()
-        vocabulary, self.width = self._head.weight.shape
+        self.head = model.get_output_embeddings()
+        # transformers passes a 4D mask on as it is, and so builds none of its own.
+        self.no_mask = torch.zeros((1, 1, 1, 1), dtype=dtype, device=self.device)
+        vocabulary, self.width = self.head.weight.shape
         banned = {*chat.media_ids, *range(len(chat.tokenizer), vocabulary)}
         self._banned = torch.tensor(sorted(i for i in banned if 0 <= i < vocabulary), device=self.device).long()
         self._checkpointed = [module for module in model.modules() if hasattr(module, "_gradient_checkpointing_func")]
+        self._own_attention = self.config._attn_implementation
+        self._layers = known_layers(model.get_decoder())
+        self._packed = PackedWeights()
+        self.choose(fast=False)
 
-    def __call__(self, inputs: Mapping[str, Any], picks: Tensor, *, logits: bool = True) -> tuple[Tensor, Tensor]:
+    def choose(self, *, fast: bool, without: Collection[Technique] = ()) -> None:
+        """Takes the plain path, or the fast one less some of its techniques."""
+        self.fast, self.without = fast, frozenset(without)
+        self.config._attn_implementation_internal = attention.IMPLEMENTATION if fast else self._own_attention
+        self._lean = Shortcuts({layer: LeanLayer(layer) for layer in self._layers if self.uses("lean_layers")})
+
+    def uses(self, technique: Technique) -> bool:
+        return self.fast and technique not in self.without
+
+    def for_sampling(self) -> Shortcuts:
+        """The quickest layers for calls with no gradient. They hold for as long as the weights stay as they are."""
+        if not self.uses("packed_weights") or self.dtype != torch.float32:
+            return self._lean
+        head, layers = self._packed.product([self.head]), self._layers if self.uses("lean_layers") else []
+        forwards = {layer: LeanLayer(layer, self._packed.product) for layer in layers}
+        return Shortcuts({**forwards, self.head: lambda hidden: head(hidden.squeeze(0))[0].unsqueeze(0)})
+
+    def __call__(
+        self, inputs: Mapping[str, Any], picks: Tensor, *, logits: bool = True, shortcuts: Shortcuts | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Logits [picks, vocabulary] and hidden states [picks, width]. `picks` index the flattened batch."""
         hidden = []
 
@@ -43,11 +71,11 @@ class Network:
             return hidden[0][None] if logits else hidden[0][None, :0]
 
         # A hook, and not a call to the bare decoder, keeps whatever the model does to its logits afterwards.
-        with self._head.register_forward_pre_hook(pick), self.autocast():
+        with self.head.register_forward_pre_hook(pick), self.autocast(), shortcuts or self._lean:
             for module in self._checkpointed:
                 module.training = torch.is_grad_enabled()
             try:
-                return self.model(**inputs).logits[0], hidden[0]
+                return self.model(**inputs, use_cache=False).logits.squeeze(0), hidden[0]
             finally:
                 for module in self._checkpointed:
                     module.training = False
@@ -65,10 +93,8 @@ class Network:
         scaled = logits.float() / (temperature or 1.0)
         return scaled.index_fill_(-1, self._banned, _NEVER).log_softmax(-1)
 
-    def attention_mask(self, visible: Tensor) -> Tensor:
-        """From booleans [rows, queries, keys] to the additive mask that every attention kernel takes."""
-        mask = torch.zeros(visible.shape, dtype=self.dtype, device=self.device)
-        return mask.masked_fill_(~visible, torch.finfo(self.dtype).min)[:, None]
+    def indices(self, values: Any) -> Tensor:
+        return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(self.device)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
@@ -93,10 +119,13 @@ class Network:
     def clone(self) -> "Network":
         """A second network that shares this one's frozen weights."""
         frozen = {id(parameter): parameter for parameter in self.model.parameters() if not parameter.requires_grad}
+        fast, without = self.fast, self.without
+        self.choose(fast=False)
         model = copy.deepcopy(self.model, frozen)
         images = self.images if self.images.frozen else ImageEncoder(model, self.chat, False, self.images.cache_bytes)
         twin = Network(model, self.chat, images, self.dtype)
-        twin.fast = self.fast
+        for network in (self, twin):
+            network.choose(fast=fast, without=without)
         return twin
 
 

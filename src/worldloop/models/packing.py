@@ -1,47 +1,81 @@
-"""Packs sequences into rows in which a shared prefix stands once.
+"""Packs sequences into forward calls in which each distinct prefix stands once.
 
-Sorted sequences are a depth-first walk of their prefix tree. A row holds a stretch of that walk, so each token's
-descendants directly follow it, and one number for each token (where they end) gives the whole attention mask.
+Sorted sequences are a depth-first walk of their prefix tree, and a call takes a stretch of that walk. The prefixes
+that several calls need are the trunk, which is a call of its own, before them.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from worldloop.models.inputs import Integers, Layout, Span
-
-_LONGEST_SHARED_ROW = 4096
+from worldloop.models.attention import Integers, Run
+from worldloop.models.inputs import Layout, Span
 
 
 @dataclass(frozen=True)
-class Row:
-    """Token j is visible to the tokens from j up to `reach[j]`. `paths` has each member's columns, in order."""
+class Pack:
+    """One call. `paths` has each member's tokens, numbered through the trunk's row and then through this one."""
 
     spans: list[Span]
-    reach: Integers
     paths: dict[int, Integers]
 
+    @property
+    def runs(self) -> list[Run]:
+        return [Run(span.stop - span.start, path) for span, path in zip(self.spans, self.paths.values(), strict=True)]
 
-def pack(layouts: Sequence[Layout], max_tokens: int, model_width: int) -> list[Row]:
-    """Rows of at most `max_tokens`, or of one longer sequence."""
+    def __len__(self) -> int:
+        return sum(span.stop - span.start for span in self.spans)
+
+
+def pack(
+    layouts: Sequence[Layout], picks: Sequence[Integers], max_tokens: int, *, share: bool = True
+) -> Iterator[tuple[Pack, list[Pack]]]:
+    """Trunks, each with the calls that lean on it. Each has at most `max_tokens`, or one longer sequence.
+
+    `picks` are each sequence's tokens whose outputs are wanted. They stay out of the trunk, so that one call gives
+    all of a sequence's.
+    """
     order = sorted(range(len(layouts)), key=lambda index: layouts[index].keys.tobytes())
-    lengths = [len(layouts[index].keys) for index in order]
-    shared = [0] + [_common_prefix(layouts[a].keys, layouts[b].keys) for a, b in itertools.pairwise(order)]
+    shared = [0] + [share * _common_prefix(layouts[a].keys, layouts[b].keys) for a, b in itertools.pairwise(order)]
+    nodes: dict[int, Integers] = {}
+    path, count = np.zeros(0, dtype=np.int64), 0
+    for member, common in zip(order, shared, strict=True):
+        new = len(layouts[member].keys) - common
+        nodes[member] = path = np.concatenate([path[:common], np.arange(count, count + new)])
+        count += new
+    picked, in_trunk = np.zeros((2, count), dtype=bool)
+    for member in order:
+        picked[nodes[member][picks[member]]] = True
 
-    def cost(rows: list[tuple[int, int]]) -> float:
-        # Longer rows repeat the prefix less often, but attention under a dense mask grows with their square.
-        longest = max(size for _, size in rows)
-        return len(rows) * longest * (1 + longest / (4 * model_width))
+    def family(trunk: dict[int, Integers], stretches: list[list[int]]) -> tuple[Pack, list[Pack]]:
+        columns = np.full(count, -1)
+        first = _number(layouts, trunk, columns, 0)
+        return first, [_number(layouts, {i: nodes[i] for i in s}, columns.copy(), len(first)) for s in stretches]
 
-    most = min(max_tokens, _LONGEST_SHARED_ROW)
-    limits = np.geomspace(min(max(lengths), most), most, 24).round()
-    starts = [start for start, _ in min((_cut(lengths, shared, int(limit)) for limit in limits), key=cost)]
-    return [
-        _row(layouts, order[start:stop], [0, *shared[start + 1 : stop]])
-        for start, stop in itertools.pairwise([*starts, len(order)])
-    ]
+    def holdable(member: int, length: int) -> Integers:
+        return nodes[member][: np.append(picked[nodes[member][:length]], True).argmax()]
+
+    # With several calls to come, the first one need not make room for what every sequence starts with.
+    shared[0] = min(shared[1:], default=0) if count > max_tokens else 0
+    trunk: dict[int, Integers] = {}
+    stretches: list[list[int]] = []
+    size = 0
+    for member, common in zip(order, shared, strict=True):
+        if stretches and size + len(nodes[member]) - common <= max(max_tokens, size):
+            stretches[-1].append(member)
+            size += len(nodes[member]) - common
+            continue
+        held = holdable(member, common)
+        if (added := int((~in_trunk[held]).sum())) and trunk and in_trunk.sum() + added > max_tokens:
+            yield family(trunk, stretches)
+            trunk, stretches, in_trunk[:] = {}, [], False
+        if added:
+            trunk[member], in_trunk[held] = held, True
+        stretches.append([member])
+        size = len(nodes[member]) - len(held)
+    yield family(trunk, stretches)
 
 
 def _common_prefix(a: Integers, b: Integers) -> int:
@@ -50,23 +84,13 @@ def _common_prefix(a: Integers, b: Integers) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _cut(lengths: Sequence[int], shared: Sequence[int], limit: int) -> list[tuple[int, int]]:
-    """Each row's first sequence and size, when rows are filled in order."""
-    rows: list[tuple[int, int]] = []
-    for index, (length, common) in enumerate(zip(lengths, shared, strict=True)):
-        if rows and (length == common or rows[-1][1] + length - common <= limit):
-            rows[-1] = rows[-1][0], rows[-1][1] + length - common
-        else:
-            rows.append((index, length))
-    return rows
-
-
-def _row(layouts: Sequence[Layout], members: Sequence[int], shared: Sequence[int]) -> Row:
-    spans = [Span(layouts[i], common, len(layouts[i].ids)) for i, common in zip(members, shared, strict=True)]
-    reach = np.zeros(sum(span.stop - span.start for span in spans), dtype=np.int64)
-    paths, path, used = {}, np.zeros(0, dtype=np.int64), 0
-    for member, (_, start, stop) in zip(members, spans, strict=True):
-        paths[member] = path = np.concatenate([path[:start], np.arange(used, used + stop - start)])
-        used += stop - start
-        reach[path] = used
-    return Row(spans, reach, paths)
+def _number(layouts: Sequence[Layout], members: dict[int, Integers], columns: Integers, used: int) -> Pack:
+    """Gives a column to each of the members' nodes that has none yet."""
+    spans, paths = [], {}
+    for member, nodes in members.items():
+        start = int((columns[nodes] >= 0).sum())
+        columns[nodes[start:]] = np.arange(used, used + len(nodes) - start)
+        used += len(nodes) - start
+        spans.append(Span(layouts[member], start, len(nodes)))
+        paths[member] = columns[nodes]
+    return Pack(spans, paths)

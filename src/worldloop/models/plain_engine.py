@@ -16,16 +16,19 @@ from worldloop.models.network import Network
 class PlainEngine:
     def __init__(self, network: Network) -> None:
         self.network = network
+        self.computed_tokens = 0
 
     def forget(self) -> None:
         """There is no cache."""
 
-    async def complete(self, drafts: Sequence[Draft], max_tokens: int) -> None:
+    async def advance(self, new: Sequence[Draft], max_tokens: int) -> None:
+        """Finishes the drafts."""
         abandoned = threading.Event()
         try:
-            await asyncio.to_thread(self._generate, drafts, abandoned)
+            await asyncio.to_thread(self._generate, new, abandoned)
         finally:
             abandoned.set()
+        self.computed_tokens += sum(len(draft.context) + len(draft.ids) - 1 for draft in new)
 
     def _generate(self, drafts: Sequence[Draft], abandoned: threading.Event) -> None:
         network, end = self.network, self.network.chat.end_id

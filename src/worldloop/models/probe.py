@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -12,9 +13,12 @@ from worldloop.models.base import Request, Sampling
 from worldloop.models.network import Network
 from worldloop.models.sampler import Sampler
 from worldloop.models.scoring import Sample, logprobs
-from worldloop.recipes.schema import MemorySettings
+from worldloop.recipes.schema import MemorySettings, Technique
 
 log = logging.getLogger(__name__)
+
+# A model may scale or cap its logits after its head, and a release of transformers or torch may change a layer.
+_NOT_FOR_EVERY_MODEL: set[Technique] = {"chunked_logits", "lean_layers", "packed_weights"}
 
 
 def parity_is_lost(gaps: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -22,16 +26,23 @@ def parity_is_lost(gaps: torch.Tensor, dtype: torch.dtype) -> bool:
     return not (gaps.max() <= 1e-3 if dtype == torch.float32 else gaps.mean() <= 0.1)
 
 
-async def choose_path(network: Network, memory: MemorySettings, max_context: int | None) -> None:
+async def choose_path(
+    network: Network, memory: MemorySettings, max_context: int | None, without: Collection[Technique] = ()
+) -> None:
     """Turns the fast path on, or says why it stays off."""
     reason = _unsupported_layers(network, network.context_limit(max_context))
-    try:
-        reason = reason or await _disagreement(network, memory)
-    except Exception as error:  # An architecture may refuse packed rows in any way.
-        reason = f"the fast path raised {first_line(error)}"
-    network.fast = reason is None
-    if reason:
-        log.warning("using the plain path, without KV reuse, shared prefixes or the image cache: %s", reason)
+    for left_out in () if reason else (set(without), {*without, *_NOT_FOR_EVERY_MODEL}):
+        try:
+            reason = await _disagreement(network, memory, left_out)
+        except Exception as error:  # An architecture may refuse packed rows in any way.
+            reason = f"the fast path raised {first_line(error)}"
+        if reason is None:
+            if refused := left_out - set(without):
+                log.warning("this model takes the fast path without %s", ", ".join(sorted(refused)))
+            network.choose(fast=True, without=left_out)
+            return
+    network.choose(fast=False)
+    log.warning("using the plain path, without KV reuse, shared prefixes or the image cache: %s", reason)
 
 
 def _unsupported_layers(network: Network, max_context: int) -> str | None:
@@ -45,11 +56,11 @@ def _unsupported_layers(network: Network, max_context: int) -> str | None:
     return None
 
 
-async def _disagreement(network: Network, memory: MemorySettings) -> str | None:
+async def _disagreement(network: Network, memory: MemorySettings, without: set[Technique]) -> str | None:
     pixels = np.random.default_rng(0).integers(0, 256, (2, 64, 64, 3), dtype=np.uint8)
     sights = list(pixels) if network.chat.sees else ["A lake.", "A room."]
     sampling = Sampling(max_tokens=3, temperature=1.0)
-    network.fast = True
+    network.choose(fast=True, without=without)
     sampler = Sampler(network, memory)
 
     async def converse(seed: int) -> Trace:
@@ -67,7 +78,7 @@ async def _disagreement(network: Network, memory: MemorySettings) -> str | None:
     samples = [Sample(trace.tokens, np.arange(len(trace.context), len(trace.tokens))) for trace in traces]
     sampled = torch.tensor([logprob for trace in traces for logprob in trace.logprobs])
     packed = logprobs(network, samples, memory.train_tokens, sampling.temperature)
-    network.fast = False
+    network.choose(fast=False)
     plain = logprobs(network, samples, memory.train_tokens, sampling.temperature)
     gaps = torch.cat([sampled - plain, packed - plain]).abs()
     return f"their log-probabilities differ by up to {gaps.max():.2g}" if parity_is_lost(gaps, network.dtype) else None

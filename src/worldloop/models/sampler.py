@@ -1,25 +1,29 @@
 """The in-process model: it gathers concurrent requests into batches."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from worldloop.episode import Reply, Trace
-from worldloop.errors import ContextFull
+from worldloop.errors import ContextFull, RunError
 from worldloop.models.base import Request
 from worldloop.models.budget import TokenBudget
 from worldloop.models.drafts import Draft
 from worldloop.models.fast_engine import FastEngine
 from worldloop.models.network import Network
 from worldloop.models.plain_engine import PlainEngine
-from worldloop.models.scoring import padded_batches
 from worldloop.recipes.schema import MemorySettings
 
 _QUIET_ROUNDS = 16  # of the event loop: enough for every episode that never waits to ask for its next reply
+_ROUNDS_BETWEEN_CALLS = 4  # to let environments and interrupts through
 _GRACE_SECONDS = 0.002
+_ADMIT_EVERY = 8  # calls of the model. Counting calls, and not seconds, keeps a run repeatable.
+
+ValueHead = Callable[[Tensor], Tensor]
 
 
 class Sampler:
@@ -32,19 +36,22 @@ class Sampler:
         self._worker: asyncio.Task[None] | None = None
         self.load_version(network, 0)
 
-    def load_version(self, network: Network, version: int) -> None:
+    def load_version(self, network: Network, version: int, value_head: ValueHead | None = None) -> None:
         """Samples from these weights from now on, and drops all that was computed from earlier ones."""
         self.network, self.version = network, version
-        self._engine = FastEngine(network, self._memory.cache_tokens) if network.fast else PlainEngine(network)
+        value_head = value_head if network.uses("sampled_values") else None
+        self.engine = (
+            FastEngine(network, self._memory.cache_tokens, value_head) if network.fast else PlainEngine(network)
+        )
 
     @contextmanager
-    def serving(self, network: Network, version: int) -> Iterator[Self]:
+    def serving(self, network: Network, version: int, value_head: ValueHead | None = None) -> Iterator[Self]:
         """Loads a version, and afterwards frees the KV cache for the learner."""
-        self.load_version(network, version)
+        self.load_version(network, version, value_head)
         try:
             yield self
         finally:
-            self._engine.forget()
+            self.engine.forget()
 
     async def reply(self, request: Request) -> Reply:
         chat, sampling = self.network.chat, request.sampling
@@ -52,9 +59,8 @@ class Sampler:
         limit = self.network.context_limit(sampling.max_context)
         if len(context) >= limit:
             raise ContextFull(f"the context has {len(context)} tokens, and the limit is {limit}")
-        draft = Draft(
-            context, sampling, min(sampling.max_tokens, limit - len(context)), request.seed, request.continues
-        )
+        room = min(sampling.max_tokens, limit - len(context))
+        draft = Draft(context, sampling, room, request.seed, request.continues, request.episode)
         done = self._waiting[draft] = asyncio.get_running_loop().create_future()
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._serve())
@@ -62,48 +68,82 @@ class Sampler:
             await done
         finally:
             self._waiting.pop(draft, None)
-            if done.cancelled() and not self._waiting:
+            if done.cancelled() and not self._waiting and self._worker:
                 self._worker.cancel()
-        trace = Trace(context, tuple(draft.ids), tuple(draft.logprobs))
+                self._worker = None
+        trace = Trace(context, tuple(draft.ids), tuple(draft.logprobs), tuple(draft.values))
         return Reply(chat.decode(trace.ids), chat.prefill, trace.ids[-1] not in chat.stop_ids, trace, self.version)
 
     async def _serve(self) -> None:
-        while self._waiting:
-            await self._let_requests_arrive()
-            # In an order that owes nothing to who asked first, so that a run can be repeated exactly.
-            drafts = sorted(self._waiting, key=lambda draft: (len(draft.context), draft.seed))
-            drafts = [draft for draft in drafts if draft.rule == drafts[0].rule]
-            failure = None
-            try:
-                await self._complete(drafts)
-            except Exception as error:
-                failure = error
-            for done in [self._waiting.pop(draft) for draft in drafts if draft in self._waiting]:
-                if failure and not done.cancelled():
-                    done.set_exception(failure)
-                elif not done.cancelled():
-                    done.set_result(None)
+        """A reply is handed over as soon as it ends, and new requests join the batch as it runs."""
+        running: list[Draft] = []
+        calls = admitted = 0
+        try:
+            while self._waiting or running:
+                new, calls = [], calls + 1 if running else 0
+                if not running or (calls % _ADMIT_EVERY == 0 and self.network.uses("continuous_batching")):
+                    if not running or len(running) < admitted:
+                        await self._let_requests_arrive()
+                    new = self._admit(running)
+                    admitted = len(running) + len(new)
+                if running := running + new:
+                    running = await self._advance(running, new)
+                await _pass_rounds(_ROUNDS_BETWEEN_CALLS)
+        finally:
+            if running:
+                self.engine.forget()
 
     async def _let_requests_arrive(self) -> None:
         count = -1
-        while count != len(self._waiting):
+        while True:
+            await _pass_rounds(_QUIET_ROUNDS)
+            if count == len(self._waiting):
+                return
             count = len(self._waiting)
-            for _ in range(_QUIET_ROUNDS):
-                await asyncio.sleep(0)
             await asyncio.sleep(_GRACE_SECONDS)
 
-    async def _complete(self, drafts: list[Draft]) -> None:
-        while drafts:
-            batch = next(padded_batches(drafts, lambda d: len(d.context) + d.max_tokens, self._budget.tokens))
-            try:
-                await self._engine.complete(batch, self._budget.tokens)
-                drafts = drafts[len(batch) :]
+    def _admit(self, running: list[Draft]) -> list[Draft]:
+        """The waiting drafts that fit in the budget, as if all were padded to the longest."""
+        # The order owes nothing to who asked first. Long contexts lead, so that episodes end while their KV is kept.
+        waiting = sorted(self._waiting.keys() - set(running), key=lambda draft: (-len(draft.context), draft.seed))
+        batch, longest = list(running), max((draft.length for draft in running), default=0)
+        for draft in waiting:
+            longest = max(longest, draft.length)
+            if batch and ((len(batch) + 1) * longest > self._budget.tokens or draft.rule != batch[0].rule):
+                break
+            batch.append(draft)
+        return batch[len(running) :]
+
+    async def _advance(self, running: list[Draft], new: list[Draft]) -> list[Draft]:
+        """Has the engine go on, and gives the drafts that it still holds."""
+        try:
+            await self.engine.advance(new, self._budget.tokens)
+        except Exception as error:
+            failure = None if isinstance(error, torch.OutOfMemoryError) else error
+        else:
+            self._answer([draft for draft in running if draft.done])
+            return [draft for draft in running if not draft.done]
+        self.engine.forget()  # slots that were claimed may never have been written
+        for draft in running:
+            draft.restart()
+        try:
+            if failure is None:
+                self._budget.halve()
+        except RunError as error:
+            failure = error
+        self._answer(running if failure else [], failure)
+        return []
+
+    def _answer(self, drafts: list[Draft], failure: Exception | None = None) -> None:
+        for done in (self._waiting.pop(draft, None) for draft in drafts):
+            if done is None or done.cancelled():
                 continue
-            except BaseException as error:
-                # Slots that were claimed may never have been written.
-                self._engine.forget()
-                if not isinstance(error, torch.OutOfMemoryError):
-                    raise
-            self._budget.halve()
-            for draft in batch:
-                draft.restart()
+            if failure:
+                done.set_exception(failure)
+            else:
+                done.set_result(None)
+
+
+async def _pass_rounds(count: int) -> None:
+    for _ in range(count):
+        await asyncio.sleep(0)

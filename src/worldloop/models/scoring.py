@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from worldloop.episode import Tokens
-from worldloop.models.inputs import Integers, lay_out, plain_inputs, span_inputs
+from worldloop.models.attention import Integers
+from worldloop.models.head import read_in_chunks, read_policy
+from worldloop.models.inputs import lay_out, plain_inputs
 from worldloop.models.network import Network
-from worldloop.models.packing import Row, pack
-
-Item = TypeVar("Item")
+from worldloop.models.packing import pack
+from worldloop.models.trunk import Trunk
 
 
 @dataclass(frozen=True)
@@ -32,75 +34,57 @@ class MicroBatch:
     target_ids: Tensor
     picks: Tensor  # where each reply token's predecessor is in the flattened rows
     inputs: Callable[[Network], dict[str, Any]]  # a function, since a second model encodes the images itself
+    last_of: Trunk | None = None
 
-    def score(self, network: Network, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-        """For each reply token: its log-probability, the whole policy there, and the hidden state before it."""
-        logits, hidden = network({**self.inputs(network), "use_cache": False}, self.picks)
-        policy = network.log_softmax(logits, temperature)
-        return policy.gather(-1, self.target_ids[:, None])[:, 0], policy, hidden
+    def score(
+        self, network: Network, temperature: float, entropy_gradient: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """For each reply token: its log-probability, the policy's entropy there, and the hidden state before it."""
+        if network.uses("chunked_logits"):
+            hidden = self.hidden(network)
+            return *read_in_chunks(network, hidden, self.target_ids, temperature, entropy_gradient), hidden
+        logits, hidden = network(self.inputs(network), self.picks)
+        return *read_policy(network.log_softmax(logits, temperature), self.target_ids, entropy_gradient), hidden
 
     def hidden(self, network: Network) -> Tensor:
-        return network({**self.inputs(network), "use_cache": False}, self.picks, logits=False)[1]
+        return network(self.inputs(network), self.picks, logits=False)[1]
 
-
-def padded_batches(items: Sequence[Item], length: Callable[[Item], int], max_tokens: int) -> Iterator[list[Item]]:
-    """Runs of items that hold at most `max_tokens` when padded to their longest, or one longer item."""
-    batch: list[Item] = []
-    longest = 0
-    for item in items:
-        if batch and (len(batch) + 1) * max(longest, length(item)) > max_tokens:
-            yield batch
-            batch, longest = [], 0
-        batch.append(item)
-        longest = max(longest, length(item))
-    if batch:
-        yield batch
+    def finish(self) -> None:
+        """Call it after this micro-batch's backward pass. The last one on a trunk runs the trunk's."""
+        if self.last_of is not None:
+            self.last_of.backward()
 
 
 def micro_batches(network: Network, samples: Sequence[Sample], max_tokens: int) -> Iterator[MicroBatch]:
-    """Each is one forward call. On the fast path samples share prefixes; on the plain path each has its own row."""
+    """On the fast path samples share prefixes in one row. On the plain path each has a row of its own."""
     if not samples:
         return
     offsets = np.cumsum([0, *(len(sample.targets) for sample in samples)])
     # Nothing is predicted from a sample's last token.
     fed = [Tokens(sample.tokens.ids[:-1], sample.tokens.pictures) for sample in samples]
+    picks = [sample.targets - 1 for sample in samples]
 
-    def assemble(places: dict[int, Integers], inputs: Callable[[Network], dict[str, Any]]) -> MicroBatch:
-        columns = (
-            [np.arange(offsets[i], offsets[i + 1]) for i in places],
-            [np.array(samples[i].tokens.ids)[samples[i].targets] for i in places],
-            [place[samples[i].targets - 1] for i, place in places.items()],
-        )
-        index, target_ids, picks = (torch.from_numpy(np.concatenate(column)).to(network.device) for column in columns)
-        return MicroBatch(index, target_ids, picks, inputs)
-
-    def packed(rows: list[Row]) -> MicroBatch:
-        width = max(len(row.reach) for row in rows)
-        places = {i: number * width + path for number, row in enumerate(rows) for i, path in row.paths.items()}
-        return assemble(places, lambda network: _packed_inputs(network, rows, width))
-
-    def plain(members: list[int]) -> MicroBatch:
-        width = max(len(fed[i]) for i in members)
-        places = {i: number * width + np.arange(width) for number, i in enumerate(members)}
-        return assemble(places, lambda network: plain_inputs(network, [fed[i] for i in members], "right"))
+    def assemble(places: dict[int, Integers]) -> tuple[Tensor, Tensor, Tensor]:
+        index = np.concatenate([np.arange(offsets[i], offsets[i + 1]) for i in places])
+        target_ids = [samples[i].tokens.ids[target] for i in places for target in samples[i].targets.tolist()]
+        columns = np.concatenate([place[picks[i]] for i, place in places.items()])
+        return network.indices(index), network.indices(target_ids), network.indices(columns)
 
     if network.fast:
-        rows = pack([lay_out(network, tokens) for tokens in fed], max_tokens, network.width)
-        rows.sort(key=lambda row: len(row.reach))
-        yield from map(packed, padded_batches(rows, lambda row: len(row.reach), max_tokens))
-    else:
-        order = sorted(range(len(fed)), key=lambda i: len(fed[i]))
-        yield from map(plain, padded_batches(order, lambda i: len(fed[i]), max_tokens))
-
-
-def _packed_inputs(network: Network, rows: Sequence[Row], width: int) -> dict[str, Any]:
-    reach = np.tile(np.arange(1, width + 1), (len(rows), 1))  # padding sees only itself
-    for number, row in enumerate(rows):
-        reach[number, : len(row.reach)] = row.reach
-    columns = torch.arange(width, device=network.device)
-    queries = columns[:, None]
-    visible = (columns <= queries) & (queries < torch.from_numpy(reach).to(network.device)[:, None])
-    return {**span_inputs(network, [row.spans for row in rows]), "attention_mask": network.attention_mask(visible)}
+        layouts = [lay_out(network, tokens) for tokens in fed]
+        for shared, branches in pack(layouts, picks, max_tokens, share=network.uses("shared_prefixes")):
+            trunk = Trunk(shared)
+            for branch in branches:
+                places = {i: path - len(trunk) for i, path in branch.paths.items()}
+                last_of = trunk if branch is branches[-1] else None
+                yield MicroBatch(*assemble(places), partial(trunk.inputs, branch=branch), last_of)
+        return
+    order = sorted(range(len(fed)), key=lambda i: -len(fed[i]))
+    while order:
+        width = len(fed[order[0]])
+        members, order = order[: max(max_tokens // width, 1)], order[max(max_tokens // width, 1) :]
+        places = {i: number * width + np.arange(width) for number, i in enumerate(members)}
+        yield MicroBatch(*assemble(places), partial(plain_inputs, rows=[fed[i] for i in members], padding="right"))
 
 
 @torch.no_grad()

@@ -4,11 +4,12 @@ import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from worldloop.episode import Representation, State
 from worldloop.errors import UsageError
-from worldloop.reasoning.names import PLAYER, names_for, plural
+from worldloop.reasoning.names import PLAYER, Names, names_for, plural
 from worldloop.reasoning.prompt_files import prompt
 from worldloop.reasoning.read_cells import read_board, read_coordinates
 from worldloop.reasoning.read_prose import read_prose
@@ -92,7 +93,7 @@ class GridState(State):
         if representation == "symbolic":
             return read_board(statement, self.legend, width=len(self._board()[0]))
         names = names_for(tuple((kind, tuple(self.synonyms.get(kind, ()))) for kind in self.objects))
-        return (read_coordinates if representation == "structured" else read_prose)(statement, names)
+        return _claims(statement, representation, names)
 
     def _relations(self, kind: str) -> list[Relation]:
         return sorted(Relation.between(self.player, cell) for cell in self.objects[kind])
@@ -104,6 +105,13 @@ class GridState(State):
                 "add them, or use natural or structured"
             )
         return self.board
+
+
+@lru_cache(maxsize=4096)
+def _claims(statement: str, representation: Representation, names: Names) -> tuple[tuple[str, Relation], ...]:
+    """Cached, since a policy repeats itself."""
+    read = read_coordinates if representation == "structured" else read_prose
+    return tuple(itertools.islice(read(statement, names), MAX_CLAIMS + 1))
 
 
 def _listing(places: Mapping[str, Sequence[object]]) -> str:

@@ -19,6 +19,19 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 NANO = "nano"
 
+Technique = Literal[
+    "kv_reuse",
+    "shared_prompts",
+    "shared_prefixes",
+    "continuous_batching",
+    "packed_weights",
+    "lean_layers",
+    "chunked_logits",
+    "sampled_values",
+    "compact_tower",
+    "kept_memory",
+]
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -72,6 +85,8 @@ class ModelSettings(Named):
     """Arguments for the model's processor, such as `do_image_splitting: false`."""
     fast: bool = True
     """Reuse KV, share prefixes and cache images, if a start-up check agrees with the plain path."""
+    without: list[Technique] = []
+    """Techniques of the fast path to turn off. docs/performance.md names them."""
     nano: NanoSettings = NanoSettings()
     """The shape of `nano`."""
 
@@ -263,7 +278,7 @@ class MemorySettings(Section):
     sample_tokens: Count = 32768
     """Tokens, context included, in a batch of the sampler."""
     cache_tokens: Count = 65536
-    """Tokens of KV that are kept from turn to turn. Past this, the cache starts afresh."""
+    """Tokens of KV that are kept between turns. Past this, those that were used longest ago go."""
     image_cache_mb: Whole = 256
     """Megabytes of encoded images to keep."""
     concurrency: Count = 256

@@ -157,9 +157,8 @@ class _Game:
 
     async def _ask(self, model: Model, max_tokens: int, seed: int = 0, continues: bool = False) -> Reply:
         messages = self.agent.messages(self.instructions, self.turns, self.observation)
-        return await model.reply(
-            Request(messages, replace(self.agent.sampling, max_tokens=max_tokens), seed, continues)
-        )
+        sampling = replace(self.agent.sampling, max_tokens=max_tokens)
+        return await model.reply(Request(messages, sampling, seed, continues, self.task.stream))
 
     async def _look_ahead(self) -> Trace | None:
         try:

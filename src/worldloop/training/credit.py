@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from worldloop.algorithms import advantages as estimators
-from worldloop.episode import Episode
+from worldloop.episode import Episode, Trace
 from worldloop.recipes.schema import AlgorithmSettings
 from worldloop.training.batch import Batch, make_batch, samples_of, traces_of
 from worldloop.training.learner import Learner
@@ -28,7 +28,7 @@ def assign_credit(episodes: Sequence[Episode], algorithm: AlgorithmSettings, lea
             rewards -= algorithm.kl * spread(batch.old_logprobs - reference)
 
     if algorithm.has_critic:
-        values = learner.values(batch.all_samples)
+        values = _values([traces_of(episode) for episode in episodes], learner)
         advantages, returns, valued = _gae(algorithm, rewards, spread(values), mask, _bootstrap(episodes, learner))
         batch = replace(batch, old_values=values, returns=returns[mask], has_return=valued[mask])
     else:
@@ -58,11 +58,18 @@ def _place_rewards(episodes: Sequence[Episode], mask: Tensor, algorithm: Algorit
     return torch.zeros(mask.shape).masked_scatter(estimators.turn_ends(mask), torch.tensor(paid).float())
 
 
+def _values(episodes: Sequence[Sequence[Trace]], learner: Learner) -> Tensor:
+    """[reply tokens]: the sampler's values, or else those of a forward pass."""
+    if all(trace.values for traces in episodes for trace in traces):
+        return torch.tensor([value for traces in episodes for trace in traces for value in trace.values])
+    return learner.values([sample for traces in episodes for sample in samples_of(traces)])
+
+
 def _bootstrap(episodes: Sequence[Episode], learner: Learner) -> Tensor:
     """[episodes]: the value of the state at which the environment truncated each one, or 0."""
     cut = {index: episode.lookahead for index, episode in enumerate(episodes) if episode.lookahead}
     values = torch.zeros(len(episodes))
-    values[list(cut)] = learner.values([sample for trace in cut.values() for sample in samples_of([trace])])
+    values[list(cut)] = _values([[trace] for trace in cut.values()], learner)
     return values
 
 

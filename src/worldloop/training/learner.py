@@ -13,6 +13,7 @@ from worldloop.errors import RunError
 from worldloop.models.budget import SHRINK_THE_MODEL, TokenBudget
 from worldloop.models.network import Network, copy_weights
 from worldloop.models.probe import parity_is_lost
+from worldloop.models.sampler import ValueHead
 from worldloop.models.scoring import Sample, logprobs, micro_batches, per_token
 from worldloop.recipes.schema import Stage
 from worldloop.training.batch import Batch
@@ -38,6 +39,11 @@ class Learner:
         self.optimizer = torch.optim.AdamW(
             groups, betas=(0.9, stage.beta2), weight_decay=stage.weight_decay, fused=True
         )
+
+    @property
+    def value_head(self) -> ValueHead | None:
+        """The critic, if it reads the policy's own hidden states, so that the sampler can give its values."""
+        return self.critic.values if self.critic and not self.critic.is_separate else None
 
     def values(self, samples: Sequence[Sample]) -> Tensor:
         critic = self.critic
@@ -68,6 +74,7 @@ class Learner:
         """Leaves the batch's gradient on the weights. Gives the losses, and each token's gap from the sampler."""
         self.optimizer.zero_grad()
         objective, critic = Objective(batch, self.stage.algorithm), self.critic
+        pays_for_entropy = bool(self.stage.algorithm and self.stage.algorithm.entropy)
         gaps = torch.zeros_like(batch.old_logprobs)
 
         def descend(loss: Tensor) -> None:
@@ -75,10 +82,9 @@ class Learner:
             loss.backward()
 
         for micro in micro_batches(self.network, batch.all_samples, max_tokens):
-            token_logprobs, policy, hidden = micro.score(self.network, self.temperature)
+            token_logprobs, entropy, hidden = micro.score(self.network, self.temperature, pays_for_entropy)
             gaps[micro.index] = (token_logprobs.detach() - batch.old_logprobs[micro.index]).abs()
-            loss = objective.policy_loss(micro.index, token_logprobs, policy)
-            del policy
+            loss = objective.policy_loss(micro.index, token_logprobs, entropy)
             if critic and critic.is_separate:
                 # One model's activations at a time.
                 descend(loss)
@@ -86,6 +92,7 @@ class Learner:
             elif critic:
                 loss = loss + objective.value_loss(micro.index, critic.values(hidden))
             descend(loss)
+            micro.finish()
         return dict(objective.totals), gaps
 
     def _apply(self, loss: float) -> float:

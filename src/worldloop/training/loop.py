@@ -102,11 +102,12 @@ class Trainer:
             await self._validate()
             for step in range(journal.step, end):
                 began = time.monotonic()
-                played = await self._play(stage, step)
+                played = await self._play(stage, step, learner)
                 sampled = time.monotonic()
                 episodes, batch = await self._make_batch(stage, played, learner)
                 metrics = learner.update(batch, step - start)
                 metrics |= {"sample_seconds": sampled - began, "learn_seconds": time.monotonic() - sampled}
+                metrics |= {"sampler_tokens": self.sampler.engine.computed_tokens}
 
                 journal.advance(index, self.rewards.state_dict())
                 journal.log("train", score_row(played) | reward_row(episodes) | metrics)
@@ -121,10 +122,10 @@ class Trainer:
         finally:
             journal.watcher.end()
 
-    async def _play(self, stage: Stage, step: int) -> list[Episode]:
+    async def _play(self, stage: Stage, step: int, learner: Learner) -> list[Episode]:
         tasks = await draw(self.mix, self.recipe.seed, step, stage.tasks, stage.group_size)
         lookahead = stage.algorithm is not None and stage.algorithm.has_critic
-        with self.sampler.serving(self.network, step) as model:
+        with self.sampler.serving(self.network, step, learner.value_head) as model:
             player = model if stage.algorithm else Scripted(stage.expert_share)
             concurrency = self.recipe.memory.concurrency
             episodes = await play(player, tasks, self.agent, self.pool, concurrency=concurrency, lookahead=lookahead)

@@ -25,7 +25,7 @@ class Objective:
         if batch.has_return is not None:
             self._value_weights = token_weights(batch.has_return, batch.episodes, average)
 
-    def policy_loss(self, index: Tensor, logprobs: Tensor, policy: Tensor) -> Tensor:
+    def policy_loss(self, index: Tensor, logprobs: Tensor, entropy: Tensor) -> Tensor:
         batch, algorithm, weights = self.batch, self.algorithm, self._weights[index]
         if algorithm is None or batch.advantages is None:
             return self._total("policy_loss", -logprobs, weights)
@@ -34,8 +34,7 @@ class Objective:
         loss = self._total("policy_loss", surrogate, weights)
         ratio = (logprobs.detach() - old).exp()
         self._total("clip_fraction", ((ratio < 1 - low) | (ratio > 1 + high)).float(), weights)
-        policy = policy if algorithm.entropy else policy.detach()
-        loss = loss - algorithm.entropy * self._total("entropy", -(policy.exp() * policy).sum(-1), weights)
+        loss = loss - algorithm.entropy * self._total("entropy", entropy, weights)
         if batch.reference_logprobs is not None:
             kl = self._total("kl", kl_estimate(logprobs, batch.reference_logprobs[index]), weights)
             if algorithm.kl_in == "loss":

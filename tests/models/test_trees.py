@@ -1,0 +1,87 @@
+"""The prefix trees of the sampler and the learner, and attention over them, against slow and obvious versions."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.games import prefixes
+from worldloop.models.attention import Plan, Run
+from worldloop.models.inputs import Layout
+from worldloop.models.kv import KVStore
+from worldloop.models.packing import pack
+
+SEQUENCE = st.lists(st.integers(0, 2), min_size=1, max_size=9)
+
+
+def tokens_of(call):
+    return [token for layout, start, stop in call.spans for token in layout.ids[start:stop]]
+
+
+@given(st.lists(st.tuples(SEQUENCE, st.integers(0, 8)), min_size=1, max_size=12), st.integers(1, 40), st.booleans())
+def test_in_a_pack_each_token_sees_exactly_its_own_prefix(cases, budget, share):
+    sequences = [sequence for sequence, _ in cases]
+    picks = [np.arange(min(first, len(sequence) - 1), len(sequence)) for sequence, first in cases]
+    layouts = [Layout(np.array(s), np.array(s), np.arange(len(s))[None], np.array([]), ()) for s in sequences]
+    members, most = [], max(budget, *map(len, sequences))
+    for trunk, branches in pack(layouts, picks, budget, share=share):
+        assert len(trunk) <= most
+        for index, path in trunk.paths.items():
+            assert [tokens_of(trunk)[column] for column in path] == sequences[index][: len(path)]
+        for branch in branches:
+            members += branch.paths
+            row, column = tokens_of(trunk) + tokens_of(branch), len(trunk)
+            assert len(branch) <= most
+            for (index, path), run in zip(branch.paths.items(), branch.runs, strict=True):
+                assert [row[column] for column in path] == sequences[index]
+                assert path[picks[index]].min() >= len(trunk)
+                assert path[len(path) - run.size :].tolist() == [*range(column, column := column + run.size)]
+            own = [sequences[index] for index in branch.paths]
+            assert len(branch) <= len(prefixes(own)) if share else len(branch) == sum(map(len, own))
+    assert sorted(members) == list(range(len(sequences)))
+
+
+@given(st.lists(st.tuples(SEQUENCE, st.integers(0, 12), st.booleans()), min_size=1, max_size=20))
+def test_the_store_gives_each_prefix_one_slot_and_keeps_what_is_needed(steps):
+    store, written = KVStore(), {}
+    for sequence, most, needed in steps:
+        path, known = store.claim(sequence, -1)
+        assert len(set(path)) == len(path) and 0 not in path
+        assert [written[slot] for slot in path[:known]] == [tuple(sequence[: end + 1]) for end in range(known)]
+        written |= {slot: tuple(sequence[: end + 1]) for end, slot in enumerate(path)}
+        store.shrink(most, [np.array(path)] * needed)
+        assert len(store) <= most + needed * len(path) and store.slots <= 12 + 2 * 9
+        if needed or most >= len(path):
+            assert store.claim(sequence, -1) == (path, len(path))
+
+
+def test_the_store_drops_the_branch_that_was_used_longest_ago():
+    store = KVStore()
+    for sequence in ([1, 2, 3], [1, 4, 5], [1, 2, 3]):
+        store.claim(sequence, -1)
+    store.shrink(3, [])
+    assert [store.claim(sequence, -1)[1] for sequence in ([1, 2, 3], [1, 4, 5])] == [3, 1]
+
+
+@pytest.mark.parametrize("group", [1, 3])
+@pytest.mark.parametrize("shared", [0, 7])
+def test_a_plan_attends_as_each_token_would_alone(group, shared):
+    generator = np.random.default_rng(0)
+    torch.manual_seed(0)
+    keys, values = torch.randn(2, 2000, 2, 8)
+
+    def path(length):
+        return np.concatenate([np.arange(1, shared + 1), generator.integers(10, 2000, length)])
+
+    decoding = [path(length) for length in (1, 30, 4)]
+    runs = [Run(size, path(length)) for size, length in [(300, 310), (5, 5), (0, 3), (6, 40), (1, 900)]]
+    seen = decoding + [run.path[: len(run.path) - back] for run in runs for back in reversed(range(run.size))]
+    queries = torch.randn(len(seen), 2 * group, 8)
+    expected = [
+        torch.einsum("hk,khd->hd", (0.3 * torch.einsum("hd,khd->hk", query, own_keys)).softmax(-1), own_values)
+        for query, slots in zip(queries, seen, strict=True)
+        for own_keys, own_values in [(states[slots].repeat_interleave(group, 1) for states in (keys, values))]
+    ]
+    plan = Plan(runs, lambda *_: (keys, values), torch.device("cpu"), decoding)
+    torch.testing.assert_close(plan.attend(None, queries, keys, values, 0.3), torch.stack(expected))
