@@ -3,7 +3,9 @@ OUT ?= runs/demo
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint
+TRL := build/trl-env
+
+.PHONY: demo test lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/worldloop train demo --out $(OUT)
@@ -16,6 +18,14 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(INSTALLED) $(TRL)/.installed
+	$(BIN)/python -m benchmarks.race $(ARGS)
+
+$(TRL)/.installed: benchmarks/race/requirements.txt constraints.txt
+	test -x $(TRL)/bin/pip || $(PYTHON) -m venv $(TRL)
+	$(TRL)/bin/python -m pip install --disable-pip-version-check --constraint constraints.txt --requirement $<
+	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "worldloop needs Python 3.11 or later: make PYTHON=python3.12")'

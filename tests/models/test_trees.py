@@ -85,3 +85,11 @@ def test_a_plan_attends_as_each_token_would_alone(group, shared):
     ]
     plan = Plan(runs, lambda *_: (keys, values), torch.device("cpu"), decoding)
     torch.testing.assert_close(plan.attend(None, queries, keys, values, 0.3), torch.stack(expected))
+
+
+def test_large_scores_keep_their_precision_when_decoding_in_bfloat16():
+    keys = torch.tensor([[[0.0, 0.0]], [[512.0, 1.0]], [[512.0, 0.0]]]).bfloat16()
+    values, queries = torch.tensor([[[0.0]], [[1.0]], [[0.0]]]).bfloat16(), torch.ones(1, 1, 2).bfloat16()
+    plan = Plan([], lambda *_: (keys, values), torch.device("cpu"), [np.array([1, 2])])
+    with torch.autocast("cpu", torch.bfloat16):
+        assert plan.attend(None, queries, keys, values, 1.0).item() == pytest.approx(np.e / (1 + np.e), abs=0.005)

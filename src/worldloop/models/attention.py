@@ -164,12 +164,13 @@ class _Step:
         rows, shared, (_, heads, size) = self.rows, self._shared, keys.shape
         group = queries.shape[1] // heads
         own, bags, starts = self._own_rows(heads, group, keys.device)
-        queries = (queries[:rows] * scale).view(rows, heads, group, size).transpose(0, 1).flatten(1, 2).contiguous()
+        queries = (queries[:rows].float() * scale).view(rows, heads, group, size)
+        queries = queries.transpose(0, 1).flatten(1, 2).contiguous()
         own_keys = keys.view(-1, size).index_select(0, own).view(heads * rows, -1, size)
-        own_scores = torch.bmm(queries.view(-1, group, size), own_keys.mT).view(heads, rows, group, -1)
+        own_scores = _scores(queries.view(-1, group, size), own_keys.mT).view(heads, rows, group, -1)
         if self._mask is not None:
             own_scores += self._mask
-        shared_scores = torch.bmm(queries, keys.index_select(0, self._shared_slots).permute(1, 2, 0))
+        shared_scores = _scores(queries, keys.index_select(0, self._shared_slots).permute(1, 2, 0))
         weights = torch.cat([shared_scores, own_scores.flatten(1, 2)], -1).softmax(-1).to(values.dtype)
         # A weighted sum of table rows needs no copy of them.
         own_weights = weights[..., shared:].flatten()
@@ -187,6 +188,14 @@ class _Step:
             own_rows, bag_rows, starts = (torch.from_numpy(array).to(device) for array in arrays)
             self._indices[heads, group] = own_rows, bag_rows, starts
         return self._indices[heads, group]
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """In float32, as the learner's kernel keeps them. They can be in the hundreds, where bfloat16 has no fractions."""
+    if keys.dtype == torch.float32:
+        return torch.bmm(queries, keys)
+    with torch.autocast(keys.device.type, enabled=False):
+        return torch.bmm(queries, keys.float())
 
 
 def _attend(

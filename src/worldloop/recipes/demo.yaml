@@ -30,13 +30,13 @@ stages:
     lr_decay: 0.9
   - name: rl
     kind: rl
-    steps: 200
-    tasks: 64
+    steps: 55
+    tasks: 128
     group_size: 2
     minibatch: 32
-    lr: 2.5e-4
-    warmup: 5
-    lr_decay: 0.9
+    lr: 3e-4
+    warmup: 3
+    lr_decay: 0.8
     algorithm:
       name: bi_level_ppo
       gamma_turn: 0.9
@@ -45,3 +45,5 @@ evaluation:
   untrained: false
   every: 50
   validation_episodes: 128
+memory:
+  sample_tokens: 65536

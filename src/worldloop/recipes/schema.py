@@ -274,7 +274,7 @@ class EvaluationSettings(Section):
 
 class MemorySettings(Section):
     train_tokens: Count = 4096
-    """Tokens in a micro-batch of the learner. It never changes the gradient."""
+    """Tokens in a micro-batch of the learner, or in the prefixes that several share. It never changes the gradient."""
     sample_tokens: Count = 32768
     """Tokens, context included, in a batch of the sampler."""
     cache_tokens: Count = 65536

@@ -12,6 +12,7 @@ from worldloop.envs.tasks import Split, Tasks, draw
 from worldloop.episode import Ending, Episode
 from worldloop.errors import UsageError
 from worldloop.evaluation import play_held_out, score_row
+from worldloop.models.allocator import uncollected
 from worldloop.models.budget import TokenBudget
 from worldloop.models.network import Network
 from worldloop.models.sampler import Sampler
@@ -61,7 +62,9 @@ async def _train(recipe: Recipe, run: RunFolder, watcher: Watcher, signals: list
                     log.info("%s is finished; raise the last stage's steps to train it further", run.path)
                     return summary
                 network = await prepare_network(recipe, agent, mix, pool, run)
-                return await Trainer(recipe, agent, network, mix, pool, Journal(recipe, run, watcher, started)).train()
+                journal = Journal(recipe, run, watcher, started)
+                with uncollected():
+                    return await Trainer(recipe, agent, network, mix, pool, journal).train()
 
 
 class Trainer:

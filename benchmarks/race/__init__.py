@@ -1,0 +1,1 @@
+"""worldloop against TRL, on the same work. docs/performance.md has the method."""

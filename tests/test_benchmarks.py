@@ -1,0 +1,58 @@
+"""The race's harness, on a tiny model. Nothing here is timed, and TRL is not needed."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.race import flops, race, workloads
+from benchmarks.race.runner import Options, Runner, make_job
+from worldloop.episode import Tokens
+from worldloop.models.scoring import Sample
+
+
+def test_worldloops_side_does_the_stated_work_on_fresh_tasks(tmp_path):
+    workload = replace(workloads.WORKLOADS["vision_multi_turn"], model="qwen2.5-vl-tiny", group_size=2, turns=2)
+    with Runner("worldloop", make_job(workload, Options(steps=2, out=tmp_path))) as runner:
+        first, second = runner.step(), runner.step()
+    assert (first["work"]["reply_tokens"], first["work"]["images"]) == (4 * 2 * 48, 4 * 2)
+    assert first["parity_gap"] < 1e-4 and first["work"]["tokens"] > 4 * (200 + 2 * 48)
+    assert 0 <= first["sampler_tokens"] - first["distinct_tokens"] <= 2
+    with pytest.raises(SystemExit, match="not given the same work"):
+        race.check_same_work([first["work"], second["work"]])
+
+
+def test_no_two_observations_are_the_same_after_a_groups_first():
+    seen = [
+        workloads.observation(True, task, member, turn) for task in (1, 2) for member in range(8) for turn in range(3)
+    ]
+    assert len({image.tobytes() for image in seen}) == 2 + 2 * 8 * 2
+
+
+def test_the_count_of_flops_matches_a_hand_calculation(network):
+    net = network("llama", lora={"rank": 4})
+    samples = [Sample(Tokens((1, 2, 3, 4, 9)), np.array([3, 4])), Sample(Tokens((1, 2, 3, 5, 9)), np.array([3, 4]))]
+    assert flops.count(net, samples) == (5, 1 + 2 + 3 + 4 + 4, 3)
+    # Two layers of width 64, with keys and values of width 32 and an MLP of width 96.
+    frozen = 2 * 5 * 2 * (64 * (64 + 32 + 32 + 64) + 3 * 64 * 96)
+    adapter = 2 * 5 * 2 * 4 * (2 * (64 + 64) + 2 * (64 + 32) + 3 * (64 + 96))
+    attention, head = 2 * 14 * 2 * 2 * 64, 2 * 3 * 64 * net.config.vocab_size
+    assert flops.needed(net, samples) == {
+        "sampling": frozen + adapter + attention + head,
+        "learning": 2 * frozen + 3 * adapter + 3 * attention + 2 * head,
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--steps", "0"], "1 or more"),
+        (["techniques", "--only", "magic"], "cannot show magic"),
+        (["--set", "x"], "KEY="),
+    ],
+)
+def test_a_mistake_in_the_arguments_is_named(arguments, cause):
+    result = subprocess.run([sys.executable, "-m", "benchmarks.race", *arguments], capture_output=True, text=True)
+    assert result.returncode == 2 and cause in result.stderr
