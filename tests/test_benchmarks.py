@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from benchmarks.race import flops, race, workloads
-from benchmarks.race.runner import Options, Runner, make_job
+from benchmarks.race.options import Options
+from benchmarks.race.runner import Runner, make_job
 from worldloop.episode import Tokens
 from worldloop.models.scoring import Sample
 
@@ -49,8 +50,12 @@ def test_the_count_of_flops_matches_a_hand_calculation(network):
     ("arguments", "cause"),
     [
         (["--steps", "0"], "1 or more"),
-        (["techniques", "--only", "magic"], "cannot show magic"),
+        (["techniques", "--only", "lean_layer"], 'did you mean "lean_layers"'),
         (["--set", "x"], "KEY="),
+        (["--set", "memory.train_token=5"], 'did you mean "train_tokens"'),
+        (["--trl", "micro_batch=3"], "[1, 2, 4, 8, 16]"),
+        (["--trl", "route=rollout_func"], "on vision_multi_turn"),
+        (["--out", "README.md/x"], "cannot write"),
     ],
 )
 def test_a_mistake_in_the_arguments_is_named(arguments, cause):

@@ -8,23 +8,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from benchmarks.race.workloads import CALL, CELLS, PIXELS, RULES, SMOLLM, SMOLVLM, observation
+from benchmarks.race.report import progress
+from benchmarks.race.workloads import CALL, CELLS, PIXELS, QWEN_SHAPES, RULES, SMOLLM, SMOLVLM, observation
 from worldloop.runs.files import atomically
 
 _QWEN_TOKENS = ["<|im_end|>", "<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _QWEN_IDS = ["vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"]
-
-# Random weights. Each is the text model's shape, then the vision tower's.
-QWEN_SHAPES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "qwen2.5-vl-3b": (
-        {"vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 11_008, "num_hidden_layers": 36},
-        {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16},
-    ),
-    "qwen2.5-vl-tiny": (
-        {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2},
-        {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "fullatt_block_indexes": [1]},
-    ),
-}
 
 
 def prepare(name: str, root: Path, device: str = "cpu") -> Path:
@@ -37,6 +26,7 @@ def prepare(name: str, root: Path, device: str = "cpu") -> Path:
         template = template.replace("IMAGE", image).replace("END", tokenizer.eos_token)
         processor.chat_template = tokenizer.chat_template = template
         model.generation_config.eos_token_id = tokenizer.eos_token_id
+        progress(f"writing {folder}")
         root.mkdir(parents=True, exist_ok=True)
         with atomically(folder) as partial:
             model.save_pretrained(partial)

@@ -7,8 +7,9 @@ from statistics import median
 from typing import Any
 
 from benchmarks.race import flops, settings
+from benchmarks.race.options import Options
 from benchmarks.race.report import TIME_COLUMNS, machine, progress, publish, summarise, time_cells
-from benchmarks.race.runner import Options, Runner, make_job
+from benchmarks.race.runner import Runner, make_job
 from benchmarks.race.workloads import Workload
 
 

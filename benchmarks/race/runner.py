@@ -5,41 +5,20 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any, Self
 
 import transformers
 
-from benchmarks.race import models, settings
+from benchmarks.race import models
 from benchmarks.race.job import Job
+from benchmarks.race.options import ROOT, TRL_PYTHON, Options
+from benchmarks.race.report import progress
 from benchmarks.race.workloads import INSTRUCTION_TOKENS, RULES, Workload
 from worldloop.envs.handle import EnvSpec
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Tasks, draw
 from worldloop.reasoning.strategies import STRATEGIES
-
-ROOT = Path(__file__).parents[2]
-BUILD = ROOT / "build"
-TRL_PYTHON = BUILD / "trl-env" / "bin" / "python"
-
-
-@dataclass(frozen=True)
-class Options:
-    """The command line's. `worldloop` and `trl` override each trainer's settings."""
-
-    workloads: Sequence[Workload] = ()
-    steps: int = 1
-    device: str = "cpu"
-    model: str | None = None
-    only: Sequence[str] = ()
-    worldloop: dict[str, Any] = field(default_factory=dict)
-    trl: dict[str, Any] = field(default_factory=dict)
-    out: Path = BUILD
-
-    def for_worldloop(self, workload: Workload) -> dict[str, Any]:
-        return settings.for_worldloop(workload, self.device) | self.worldloop
 
 
 def make_job(workload: Workload, options: Options) -> Job:
@@ -64,6 +43,7 @@ class Runner:
 
     def __init__(self, side: str, job: Job) -> None:
         self.side, self.steps = side, []
+        progress(f"{job.workload.name}: starting {side}")
         python = TRL_PYTHON if side == "trl" else sys.executable
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from benchmarks.race.options import Options
 from benchmarks.race.report import machine, progress, publish, summarise
-from benchmarks.race.runner import Options, Runner, make_job
+from benchmarks.race.runner import Runner, make_job
 from benchmarks.race.workloads import SMOLLM, Workload
 
 _EPISODES = Workload("16 episodes", SMOLLM, sees=False, turns=2)

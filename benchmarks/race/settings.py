@@ -1,8 +1,11 @@
 """Each trainer's settings for the race. docs/performance.md has the trials that chose TRL's."""
 
-from typing import Any
+import json
+from typing import Any, get_args
 
 from benchmarks.race.workloads import SMOLLM, SMOLVLM, Workload
+from worldloop.errors import UsageError, suggest
+from worldloop.recipes.schema import Technique
 
 
 def for_worldloop(workload: Workload, device: str) -> dict[str, Any]:
@@ -10,11 +13,39 @@ def for_worldloop(workload: Workload, device: str) -> dict[str, Any]:
     return {"memory.train_tokens": 768 if workload.turns > 1 else 224} if device == "cpu" else {}
 
 
-def for_trl(workload: Workload, device: str) -> dict[str, Any]:
-    # rollout_func cannot pass images that are made during play, and ours knows no multimodal positions.
-    own_rollout = workload.model == SMOLLM or (workload.model == SMOLVLM and workload.turns == 1)
-    return {
-        "route": "rollout_func" if own_rollout else "own",
-        "micro_batch": 1 if device == "cpu" else workload.group_size,
-        "cache_implementation": "static" if device == "cpu" else None,
+def variants(workload: Workload) -> dict[str, dict[str, Any]]:
+    """Overrides for each technique that the workload can show. `slow` shows continuous batching."""
+    idle = {
+        "continuous_batching": True,
+        "sampled_values": workload.algorithm == "grpo",
+        "compact_tower": not workload.sees,
+        "kv_reuse": workload.turns == 1,
     }
+    found = {name: {"model.without": f"[{name}]"} for name in get_args(Technique) if not idle.get(name)}
+    return found | ({"image_cache": {"memory.image_cache_mb": 0}} if workload.sees else {})
+
+
+def for_trl(workload: Workload, device: str) -> dict[str, Any]:
+    return {
+        "route": "rollout_func" if _has_rollout_func(workload) else "own",
+        "micro_batch": 1 if device == "cpu" else workload.group_size,
+        "cache_implementation": "static" if device == "cpu" and _has_rollout_func(workload) else None,
+    }
+
+
+def check_trl(workload: Workload, overrides: dict[str, Any]) -> None:
+    allowed = {
+        "route": ["own", "rollout_func"] if _has_rollout_func(workload) else ["own"],
+        "micro_batch": [size for size in range(1, workload.episodes + 1) if workload.episodes % size == 0],
+        "cache_implementation": ["static", None],
+    }
+    for key, value in overrides.items():
+        if key not in allowed:
+            raise UsageError(f'unknown key "{key}" for --trl; {suggest(key, allowed)}')
+        if value not in allowed[key]:
+            raise UsageError(f"on {workload.name} with {workload.model}, {key} is one of {json.dumps(allowed[key])}")
+
+
+def _has_rollout_func(workload: Workload) -> bool:
+    """rollout_func cannot pass images that are made during play, and ours knows no multimodal positions."""
+    return workload.model == SMOLLM or (workload.model == SMOLVLM and workload.turns == 1)

@@ -8,8 +8,9 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.race.job import Forcing
+from benchmarks.race.options import Options
 from benchmarks.race.report import machine, progress, publish
-from benchmarks.race.runner import Options, make_job
+from benchmarks.race.runner import make_job
 from benchmarks.race.workloads import REPLY_TOKENS, SMOLLM, Workload, observation
 from benchmarks.race.worldloop_side import forced_draw
 from worldloop import Env, Observation, Step

@@ -2,24 +2,11 @@
 
 from dataclasses import replace
 from statistics import median
-from typing import Any, get_args
 
+from benchmarks.race.options import Options
 from benchmarks.race.report import TIME_COLUMNS, machine, progress, publish, summarise, time_cells
-from benchmarks.race.runner import Options, Runner, make_job
-from benchmarks.race.workloads import Workload
-from worldloop.recipes.schema import Technique
-
-
-def variants(workload: Workload) -> dict[str, dict[str, Any]]:
-    """Overrides for each technique that the workload can show. `slow` shows continuous batching."""
-    idle = {
-        "continuous_batching": True,
-        "sampled_values": workload.algorithm == "grpo",
-        "compact_tower": not workload.sees,
-        "kv_reuse": workload.turns == 1,
-    }
-    found = {name: {"model.without": f"[{name}]"} for name in get_args(Technique) if not idle.get(name)}
-    return found | ({"image_cache": {"memory.image_cache_mb": 0}} if workload.sees else {})
+from benchmarks.race.runner import Runner, make_job
+from benchmarks.race.settings import variants
 
 
 def main(options: Options) -> None:

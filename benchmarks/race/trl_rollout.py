@@ -16,8 +16,6 @@ from benchmarks.race.workloads import REPLY_TOKENS, observation
 def rollout_with_kv_reuse(job: Job, prompts: list[Any], trainer: Any) -> dict[str, Any]:
     model, processor, size = trainer.model, trainer.processing_class, job.workload.group_size
     tokenizer = getattr(processor, "tokenizer", processor)
-    if job.workload.sees and job.workload.turns > 1:
-        raise SystemExit("rollout_func cannot pass images that are made during play")
 
     def glue(task: int, member: int, turn: int) -> list[int]:
         message = {"role": "user", "content": observation(False, task, member, turn)}

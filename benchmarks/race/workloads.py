@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 from dataclasses import dataclass
+from typing import Any
 
 from PIL import Image, ImageDraw
 
@@ -49,6 +50,19 @@ RACES = (
 )
 WITH_CRITIC = Workload("vision_critic", SMOLVLM, sees=True, turns=3, groups=16, group_size=1, algorithm="bi_level_ppo")
 WORKLOADS = {workload.name: workload for workload in (*RACES, WITH_CRITIC)}
+
+
+# Random weights. Each is the text model's shape, then the vision tower's.
+QWEN_SHAPES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "qwen2.5-vl-3b": (
+        {"vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 11_008, "num_hidden_layers": 36},
+        {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16},
+    ),
+    "qwen2.5-vl-tiny": (
+        {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2},
+        {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "fullatt_block_indexes": [1]},
+    ),
+}
 
 
 def observation(sees: bool, task: int, member: int, turn: int) -> Image.Image | str:

@@ -18,7 +18,9 @@ def compact_tower(model: Any) -> None:
     """Only for layers that no gradient passes through: autograd would keep the widened copies."""
     text = {*model.get_decoder().modules(), model.get_output_embeddings()}
     for layer in model.modules():
-        if type(layer) is nn.Linear and layer not in text and layer.weight.dtype == torch.float32:
+        if type(layer) is not nn.Linear or layer in text:
+            continue
+        if layer.weight.dtype == torch.float32 and not layer.weight.requires_grad:
             stored = layer.weight.detach().bfloat16()
             if torch.equal(stored.float(), layer.weight):
                 del layer.weight

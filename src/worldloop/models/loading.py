@@ -52,7 +52,7 @@ async def load_network(
     network = Network(model, chat, images, dtype, adapter)
     if settings.fast:
         await choose_path(network, memory, max_context, settings.without)
-    if network.uses("compact_tower") and images.frozen:
+    if network.uses("compact_tower") and chat.sees and images.frozen:
         compact_tower(model)
     if network.uses("kept_memory") and device.type == "cpu":
         keep_freed_memory()

@@ -86,7 +86,7 @@ class ModelSettings(Named):
     fast: bool = True
     """Reuse KV, share prefixes and cache images, if a start-up check agrees with the plain path."""
     without: list[Technique] = []
-    """Techniques of the fast path to turn off. docs/performance.md names them."""
+    """Techniques of the fast path to turn off, such as `[kv_reuse]`. docs/performance.md names them."""
     nano: NanoSettings = NanoSettings()
     """The shape of `nano`."""
 

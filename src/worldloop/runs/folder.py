@@ -87,7 +87,8 @@ class RunFolder:
             more = f", and {len(refused) - 3} more" if len(refused) > 3 else ""
             raise UsageError(
                 f"{self.path} holds a run with other settings: {'; '.join(map(str, refused[:3]))}{more}.\n"
-                "Only step counts, memory and logging may change. Choose another --out for a new run."
+                "Step counts, memory, logging, the device, time-outs and how often to validate may change. "
+                "Choose another --out for a new run."
             )
         taken = progress.step
         for index, (before, now) in enumerate(zip(old.stages[: progress.stage + 1], recipe.stages, strict=False)):
