@@ -29,7 +29,7 @@ def for_trl(workload: Workload, device: str) -> dict[str, Any]:
     return {
         "route": "rollout_func" if _has_rollout_func(workload) else "own",
         "micro_batch": 1 if device == "cpu" else workload.group_size,
-        "cache_implementation": "static" if device == "cpu" and _has_rollout_func(workload) else None,
+        "cache_implementation": "static" if device == "cpu" and workload.model == SMOLLM else None,
     }
 
 
