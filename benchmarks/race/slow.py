@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-from benchmarks.race.job import Forcing
+from benchmarks.race.job import Forcing, Job
 from benchmarks.race.options import Options
 from benchmarks.race.report import machine, progress, publish
 from benchmarks.race.runner import make_job
@@ -55,9 +55,9 @@ class Sleepy(Env):
         return Step(Observation(observation(False, self.seed, 0, self.turn)))
 
 
-async def measure(options: Options) -> dict[str, Any]:
-    job, memory = make_job(replace(_WORKLOAD, model=options.model or _WORKLOAD.model), options), MemorySettings()
-    network = await load_network(ModelSettings(name=job.folder, device=options.device), memory, training=False)
+async def measure(job: Job) -> dict[str, Any]:
+    memory = MemorySettings()
+    network = await load_network(ModelSettings(name=job.folder, device=job.device), memory, training=False)
     agent = Agent.from_settings(AgentSettings(strategy="no_think", max_tokens=REPLY_TOKENS))
     results = {}
     for name, (sleeps, without) in SCENES.items():
@@ -78,7 +78,7 @@ async def measure(options: Options) -> dict[str, Any]:
 
 
 def main(options: Options) -> None:
-    results = asyncio.run(measure(options))
+    results = asyncio.run(measure(make_job(replace(_WORKLOAD, model=options.model or _WORKLOAD.model), options)))
     rows = [["Steps", "Episode 0 ends, s", "The last of the other 15 ends, s"]]
     rows += [[name, *(f"{seconds:.1f}" for seconds in result.values())] for name, result in results.items()]
     publish(rows, {"machine": machine(options.device), "scenes": results}, options.out / "bench-slow.json")

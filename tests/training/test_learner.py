@@ -131,6 +131,15 @@ def test_the_critic_learns_and_a_second_model_leaves_the_policy_alone(network, c
     assert torch.equal(weights(net), before) == (critic == "model")
 
 
+def test_the_output_layer_can_have_a_learning_rate_of_its_own(network):
+    net = network()
+    batch, before = make_batch(talk(net)), net.snapshot()
+    learner(net, kind="sft", lr=1e-4, output_lr=1e-2).update(batch, 0)
+    moved = {name: (value - before[name]).abs().max().item() for name, value in net.snapshot().items()}
+    assert moved.pop("lm_head.weight") == pytest.approx(1e-2, rel=0.01)  # Adam's first step is its rate
+    assert max(moved.values()) == pytest.approx(1e-4, rel=0.01)
+
+
 def test_small_updates_survive_bfloat16(network):
     moved = {}
     for dtype in ("float32", "bfloat16"):

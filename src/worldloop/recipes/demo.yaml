@@ -30,12 +30,14 @@ stages:
     lr_decay: 0.9
   - name: rl
     kind: rl
-    steps: 55
-    tasks: 128
+    steps: 100
+    tasks: 64
     group_size: 2
     minibatch: 32
-    lr: 3e-4
-    warmup: 3
+    lr: 2.5e-4
+    # The last layer can tie a move to the words before it long before the others do.
+    output_lr: 3e-3
+    warmup: 5
     lr_decay: 0.8
     algorithm:
       name: bi_level_ppo
@@ -43,7 +45,5 @@ stages:
 evaluation:
   episodes: 500
   untrained: false
-  every: 50
+  every: 100
   validation_episodes: 128
-memory:
-  sample_tokens: 65536

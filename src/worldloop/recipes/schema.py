@@ -225,6 +225,8 @@ class Stage(Section):
     """Passes over each step's episodes."""
     lr: Positive
     """AdamW's learning rate."""
+    output_lr: Positive | None = None
+    """The learning rate of the layer that gives the logits, if it is trained, and if not `lr`."""
     warmup: Whole = 0
     """Steps over which the learning rate rises from 0."""
     lr_decay: Share = 0.0

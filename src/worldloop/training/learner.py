@@ -34,8 +34,13 @@ class Learner:
         self.reference = network.snapshot() if algorithm and algorithm.kl else {}
         self.settled = True
         self._parts = {"policy": network.trainable(), "critic": self.critic.trainable() if self.critic else {}}
-        rates = {"policy": stage.lr, "critic": (algorithm and algorithm.critic_lr) or stage.lr}
-        groups = [{"params": list(part.values()), "peak_lr": rates[name]} for name, part in self._parts.items() if part]
+        policy, output = self._parts["policy"].values(), set(network.head.parameters())
+        rates = [
+            ([parameter for parameter in policy if parameter not in output], stage.lr),
+            ([parameter for parameter in policy if parameter in output], stage.output_lr or stage.lr),
+            (list(self._parts["critic"].values()), (algorithm and algorithm.critic_lr) or stage.lr),
+        ]
+        groups = [{"params": parameters, "peak_lr": rate} for parameters, rate in rates if parameters]
         self.optimizer = torch.optim.AdamW(
             groups, betas=(0.9, stage.beta2), weight_decay=stage.weight_decay, fused=True
         )
