@@ -7,11 +7,11 @@ from benchmarks.race.report import machine, progress, publish, summarise
 from benchmarks.race.runner import Runner, make_job
 from benchmarks.race.workloads import SMOLLM, Workload
 
-_EPISODES = Workload("16 episodes", SMOLLM, sees=False, turns=2)
+_EPISODES = Workload("16 episodes", SMOLLM, sees=False, turns=1)
 # Which tokens are computed does not depend on the model's size, and a small one makes 50 turns quick.
 _TURNS = Workload("5 turns", "qwen2.5-vl-tiny", sees=False, turns=5)
-# The smaller run already fills these, so that any growth in memory is a fault.
-_TIGHT = {"memory.sample_tokens": 6144, "memory.cache_tokens": 2048}
+# The smaller run already fills a sampling batch and a micro-batch, so memory should not grow with the larger.
+_TIGHT = {"memory.sample_tokens": 4608}
 _ROOMY = {"memory.sample_tokens": 80_000, "memory.cache_tokens": 80_000}
 RUNS = (
     (_EPISODES, _TIGHT),

@@ -1,33 +1,40 @@
 """What each technique is worth: worldloop with all of them, and then with one turned off."""
 
 from dataclasses import replace
-from statistics import median
+from typing import Any
 
 from benchmarks.race.options import Options
 from benchmarks.race.report import TIME_COLUMNS, machine, progress, publish, summarise, time_cells
 from benchmarks.race.runner import Runner, make_job
 from benchmarks.race.settings import variants
+from benchmarks.race.workloads import Workload
+
+_BETWEEN = 3  # variants between two steps with nothing turned off
+
+
+def measure(workload: Workload, options: Options) -> dict[str, Any]:
+    """A machine's speed drifts, so each variant is compared with the full trainer's steps before and after it."""
+    job, own = make_job(workload, options), options.for_worldloop(workload)
+    chosen = [(name, off) for name, off in variants(workload).items() if name in (options.only or [name])]
+    found = {}
+    with Runner(
+        "worldloop", replace(make_job(workload, replace(options, steps=len(chosen) + 1)), settings=own)
+    ) as full:
+        full.step()
+        for start in range(0, len(chosen), _BETWEEN):
+            for name, off in chosen[start : start + _BETWEEN]:
+                with Runner("worldloop", replace(job, settings=own | off)) as runner:
+                    found[name] = summarise([runner.step() for _ in range(options.steps)])
+                progress(f"without {name}: {found[name]['seconds']:.1f} s")
+            usual = (full.steps[-1]["seconds"] + full.step()["seconds"]) / 2
+            for name, _ in chosen[start : start + _BETWEEN]:
+                found[name]["slowdown"] = found[name]["seconds"] / usual
+    return {"nothing": summarise(full.steps) | {"slowdown": 1.0}, **found}
 
 
 def main(options: Options) -> None:
-    results, rows = {}, [["Workload", "Turned off", *TIME_COLUMNS, "Against the steps beside it"]]
-    for workload in options.workloads:
-        job = replace(make_job(workload, options), settings=options.for_worldloop(workload))
-        chosen = {name: off for name, off in variants(workload).items() if name in (options.only or [name])}
-        longer = make_job(workload, replace(options, steps=options.steps * len(chosen) + 1))
-        found = {}
-        # A machine's speed drifts, so each step is compared with the full trainer's steps before and after it.
-        with Runner("worldloop", replace(longer, settings=job.settings)) as full:
-            full.step()
-            for name, off in chosen.items():
-                with Runner("worldloop", replace(job, settings=job.settings | off)) as runner:
-                    ratios = []
-                    for _ in range(options.steps):
-                        before, seconds, after = full.steps[-1], runner.step()["seconds"], full.step()
-                        ratios.append(2 * seconds / (before["seconds"] + after["seconds"]))
-                found[name] = summarise(runner.steps) | {"slowdown": median(ratios)}
-                progress(f"{workload.name} without {name}: {median(ratios):.2f} times as long")
-        results[workload.name] = {"nothing": summarise(full.steps) | {"slowdown": 1.0}, **found}
-        for name, result in results[workload.name].items():
-            rows.append([workload.name, name, *time_cells(result), f"{result['slowdown']:.2f}"])
+    results = {workload.name: measure(workload, options) for workload in options.workloads}
+    rows = [["Workload", "Turned off", *TIME_COLUMNS, "Times as long"]]
+    for workload, found in results.items():
+        rows += [[workload, name, *time_cells(result), f"{result['slowdown']:.2f}"] for name, result in found.items()]
     publish(rows, {"machine": machine(options.device), "workloads": results}, options.out / "bench-techniques.json")
