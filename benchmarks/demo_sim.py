@@ -20,7 +20,7 @@ def real_steps(summary: dict) -> int:
     return (summary.get("recorded_steps") or {}).get("train", 0) + summary["env_steps"].get("frozenlake", 0)
 
 
-def compare(folder: Path, seed: int) -> dict[str, dict]:
+def compare(folder: Path, seed: int, mixed: bool) -> dict[str, dict]:
     def run(name: str, *overrides: str) -> dict:
         return train(load_recipe("demo-sim", [f"seed={seed}", *overrides]), folder / name)
 
@@ -28,6 +28,8 @@ def compare(folder: Path, seed: int) -> dict[str, dict]:
     simulated, real = recipe.envs[0].model_dump(), recipe.evaluation.envs[0].model_dump()
     only_real = ["world_model=null", f"envs={json.dumps([real])}", "evaluation.envs=[]"]
     results = {"simulated": run("simulated"), "real": run("real", *only_real)}
+    if not mixed:
+        return results
 
     if not (folder / "mixed").exists():
         shutil.copytree(folder / "simulated" / "world_model", folder / "mixed" / "world_model")
@@ -46,10 +48,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("seeds", type=int, nargs="+")
+    parser.add_argument("--mixed", action="store_true", help="also compare at an equal number of real steps")
     arguments = parser.parse_args()
     print("| Seed | Trained in | Real steps | Before | After (95%) | Gain | Claimed | Transitions right | Minutes |")
     for seed in arguments.seeds:
-        for name, summary in compare(arguments.folder / f"seed-{seed}", seed).items():
+        for name, summary in compare(arguments.folder / f"seed-{seed}", seed, arguments.mixed).items():
             before, after = max(summary["success_before"], summary["success_before_greedy"]), summary["success_after"]
             low, high = [row for row in summary["tests"] if row["kind"] == "test"][-1]["success_interval"]
             inside = [summary.get(key) for key in ("success_claimed", "transition_accuracy")]

@@ -46,15 +46,15 @@ stages:
     beta2: 0.95
     warmup: 3
   - kind: rl
-    steps: 140
+    steps: 150
     tasks: 128
     minibatch: 32
     epochs: 2
     lr: 6e-4
-    output_lr: 3e-3
     warmup: 5
     lr_decay: 0.5
-    algorithm: {name: bi_level_ppo, gamma_turn: 0.9, entropy: 0.01}
+    # The KL holds the format in place. PPO's own gradient vanishes for a tag that an update has made unlikely.
+    algorithm: {name: bi_level_ppo, gamma_turn: 0.9, kl: 0.02, kl_in: loss}
 evaluation:
   envs: [{name: frozenlake, options: {view: text}, actions_per_turn: 1, max_turns: 6}]
   episodes: 500
