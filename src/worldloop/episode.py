@@ -13,6 +13,7 @@ from typing import Any, Literal
 from PIL import Image
 
 Representation = Literal["natural", "symbolic", "structured"]
+SUCCESS = "success"
 
 
 @dataclass(frozen=True, init=False)
@@ -216,8 +217,8 @@ class Ending(StrEnum):
 class Episode:
     """One play of one task. `lookahead` is the context after a truncation, for the critic to value.
 
-    `strategy`, `history`, `tools`, `domain` and `initial_state` are the environment's. So are `rules`: its own
-    part of the `instructions`.
+    `strategy`, `history`, `tools`, `domain`, `initial_state`, `metric` and `shaped` are the environment's. So are
+    `rules`: its own part of the `instructions`.
     """
 
     env: str
@@ -237,7 +238,17 @@ class Episode:
     domain: str = "text"
     initial_state: str | None = None
     rules: str = ""
+    metric: str = SUCCESS
+    shaped: bool = False
 
     @property
     def reward(self) -> float:
         return sum(turn.reward for turn in self.turns)
+
+    @property
+    def score(self) -> float:
+        """Success, or else the last value of the measure that `metric` names. 0 if there is none, or it failed."""
+        if self.metric == SUCCESS or self.ending is Ending.FAILED:
+            return float(self.success)
+        steps = [step for turn in self.turns for step in turn.results if self.metric in step.measures]
+        return float(steps[-1].measures[self.metric]) if steps else 0.0

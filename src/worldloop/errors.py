@@ -31,6 +31,10 @@ class EnvError(EpisodeError):
     """An environment raised, missed a deadline or broke the interface."""
 
 
+class EnvBusy(EnvError):
+    """No further instance can be opened for now, as when a server has all the sessions that it takes."""
+
+
 class ContextFull(Exception):
     """The conversation leaves the model no room for a reply."""
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from worldloop.errors import UsageError
 from worldloop.models.base import Model
 from worldloop.models.served import open_served
-from worldloop.recipes.schema import NANO, MemorySettings, ModelSettings
+from worldloop.recipes.schema import NANO, MemorySettings, ModelSettings, StatementJudgeSettings
 from worldloop.recipes.sources import ModelSource
+from worldloop.rollout.judging import StatementJudge
 from worldloop.rollout.play import Player
 from worldloop.rollout.scripted import SCRIPTED
 from worldloop.runs.folder import RunFolder
@@ -38,6 +39,17 @@ async def open_player(
             raise UsageError(f'unknown model "{source.name}"; did you mean "{meant}"?')
     async with open_model(source, folder, max_context) as model:
         yield model
+
+
+@asynccontextmanager
+async def open_statement_judge(
+    settings: StatementJudgeSettings | None, folder: Path | None
+) -> AsyncIterator[StatementJudge | None]:
+    if settings is None:
+        yield None
+        return
+    async with open_model(settings, folder) as model:
+        yield StatementJudge(model, settings.max_tokens)
 
 
 def run_of(source: ModelSource) -> RunFolder | None:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from worldloop.episode import Message, Observation, State, Step
+from worldloop.episode import SUCCESS, Message, Observation, State, Step
 
 
 class Env(ABC):
@@ -32,10 +32,16 @@ class Env(ABC):
     """Messages that come before the first observation, and are never trained on. Read after each `reset`."""
     domain: str = "text"
     """The world-model domain of its recordings."""
+    metric: str = SUCCESS
+    """What an episode is scored by: its success, or the last value of one of its steps' `measures`."""
+    reply_tokens: int | None = None
+    """Tokens in a reply, for an evaluation in which neither a run nor the user says how many."""
+    shaped: bool = False
+    """True if its rewards already pay for format and reasoning, so that a recipe's are not added to them."""
 
     @classmethod
     @asynccontextmanager
-    async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator[Callable[[], "Env"]]:
+    async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator["Maker"]:
         """Opens what all instances share, such as a model, and gives their maker. `folder` is the job's own."""
         yield lambda: cls(**options)
 
@@ -51,8 +57,8 @@ class Env(ABC):
         """Frees what the environment holds."""
         return None
 
-    def state(self) -> State | Mapping[str, Any] | None:
-        """The truth for the WorldModeling Reward: a `State`, or (row, column) positions by name with a "player"."""
+    def state(self) -> State | Mapping[str, Any] | str | None:
+        """The truth for the WorldModeling Reward: a `State`, (row, column) positions by name, or words for a judge."""
         return None
 
     def expert(self) -> str | None:
@@ -74,3 +80,6 @@ class Env(ABC):
     def splits(self) -> Mapping[str, Sequence[int]] | None:
         """For a finite environment: the seeds of its "train", "validation" and "test" tasks."""
         return None
+
+
+Maker = Callable[[], Env | Awaitable[Env]]

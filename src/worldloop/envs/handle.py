@@ -11,19 +11,25 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from worldloop.envs.base import Env
+from worldloop.envs.base import Env, Maker
+from worldloop.envs.names import label_of
 from worldloop.episode import Observation, State, Step
-from worldloop.errors import EnvError, RunError, UsageError, locate, suggest
+from worldloop.errors import EnvBusy, EnvError, RunError, UsageError, locate, suggest
 from worldloop.reasoning.grid_state import GridState
 from worldloop.reasoning.strategies import STRATEGIES
+from worldloop.reasoning.words import Words
 
 DEFAULT_TIMEOUT = 300.0
+DEFAULT_WORKER_RESETS = 1000
 _CLOSE_TIMEOUT = 10.0
 
 
 @dataclass(frozen=True, eq=False)
 class EnvSpec:
-    """How to make an environment. `max_turns` and `actions_per_turn` replace the class's own."""
+    """How to make an environment. `max_turns` and `actions_per_turn` replace the class's own.
+
+    With `workers`, that many instances are open at most, each in a process of its own.
+    """
 
     name: str
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -32,9 +38,11 @@ class EnvSpec:
     max_turns: int | None = None
     actions_per_turn: int | None = None
     timeout: float = DEFAULT_TIMEOUT
+    workers: int = 0
+    worker_resets: int = DEFAULT_WORKER_RESETS
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "label", self.label or self.name.rpartition(":")[2])
+        object.__setattr__(self, "label", self.label or label_of(self.name))
 
 
 @contextlib.contextmanager
@@ -45,12 +53,13 @@ def named_failures(spec: EnvSpec, call: str) -> Iterator[None]:
     except RunError:
         raise
     except UsageError as error:
-        raise EnvError(f"{spec.label}: {str(error).removeprefix(f'{spec.label}: ')}") from error
+        kind = EnvBusy if isinstance(error, EnvBusy) else EnvError
+        raise kind(f"{spec.label}: {str(error).removeprefix(f'{spec.label}: ')}") from error
     except (Exception, SystemExit) as error:
         raise EnvError(f"{spec.label}: {call}() raised {locate(error)}") from error
 
 
-class _Worker:
+class _Thread:
     """A daemon thread: unlike an executor's, it lets the process exit while a call hangs."""
 
     def __init__(self) -> None:
@@ -79,16 +88,18 @@ class EnvHandle:
 
     env: Env
 
-    def __init__(self, spec: EnvSpec, worker: _Worker | None) -> None:
+    def __init__(self, spec: EnvSpec, thread: _Thread | None) -> None:
         self.spec = spec
-        self._worker = worker
+        self._thread = thread
+        self._resets = 0
 
     @classmethod
-    async def open(cls, spec: EnvSpec, make: Callable[[], Env], blocking: bool) -> "EnvHandle":
-        handle = cls(spec, _Worker() if blocking else None)
+    async def open(cls, spec: EnvSpec, make: Maker, blocking: bool) -> "EnvHandle":
+        handle = cls(spec, _Thread() if blocking else None)
         try:
-            handle.env = await handle._call("__init__", make)
-        except EnvError:
+            # A short limit on steps must leave a worker the time to import its libraries.
+            handle.env = await handle._call("__init__", make, max(spec.timeout, DEFAULT_TIMEOUT * bool(spec.workers)))
+        except BaseException:
             handle._stop()
             raise
         return handle
@@ -101,7 +112,13 @@ class EnvHandle:
     def actions_per_turn(self) -> int:
         return self.spec.actions_per_turn or self.env.actions_per_turn
 
+    @property
+    def worn_out(self) -> bool:
+        """Whether its worker is due to be replaced."""
+        return bool(self.spec.workers) and self._resets >= self.spec.worker_resets
+
     async def reset(self, seed: int) -> Observation:
+        self._resets += 1
         observation = await self._call("reset", lambda: self.env.reset(seed))
         self._expect("reset() must return an Observation", observation, Observation)
         self._expect("instructions must be a string", self.env.instructions, str)
@@ -129,7 +146,9 @@ class EnvHandle:
         state = await self._call("state", self.env.state)
         if isinstance(state, Mapping):
             return self.guard("state", lambda: GridState.from_positions(state))
-        self._expect("state() must return a State or positions by name", state, State | None)
+        if isinstance(state, str):
+            return Words(state)
+        self._expect("state() must return a State, positions by name or words", state, State | None)
         return state
 
     async def expert(self) -> str | None:
@@ -172,10 +191,10 @@ class EnvHandle:
 
     async def _call(self, name: str, call: Callable[[], Any], timeout: float | None = None) -> Any:
         timeout = timeout or self.spec.timeout
-        if self._worker is None:
+        if self._thread is None or inspect.iscoroutinefunction(call):  # an async close() can free a thread that hangs
             result = self.guard(name, call)
         else:
-            result = await self._wait(name, self._worker.submit(lambda: self.guard(name, call)), timeout)
+            result = await self._wait(name, self._thread.submit(lambda: self.guard(name, call)), timeout)
         if inspect.isawaitable(result):
             result = await self._wait(name, asyncio.ensure_future(result), timeout)
         return result
@@ -196,5 +215,5 @@ class EnvHandle:
             raise EnvError(f"{self.spec.label}: {rule}, not {type(value).__name__}")
 
     def _stop(self) -> None:
-        if self._worker is not None:
-            self._worker.stop()
+        if self._thread is not None:
+            self._thread.stop()

@@ -11,33 +11,51 @@ from types import ModuleType
 from typing import Any
 
 from worldloop.envs.base import Env
+from worldloop.envs.names import ADAPTERS, FORMS, check_address, is_address, split_adapter
+from worldloop.envs.options import require_known
 from worldloop.episode import derive_seed
 from worldloop.errors import UsageError, locate, suggest
 
 BUILT_IN: Mapping[str, str] = {
     "frozenlake": "worldloop.envs.frozenlake:FrozenLake",
     "sokoban": "worldloop.envs.sokoban:Sokoban",
+    "navigation": "worldloop.envs.navigation:Navigation",
+    "manipulation": "worldloop.envs.manipulation:Manipulation",
+    "svg": "worldloop.envs.svg:Svg",
     "terminal": "worldloop.envs.terminal:Terminal",
     "next_observation": "worldloop.worldmodel.task:NextObservation",
     "simulator": "worldloop.worldmodel.simulator:Simulator",
 }
+SUITE = ("sokoban", "frozenlake", "navigation", "manipulation", "svg")
 
 
 def env_class(name: str, options: Mapping[str, Any]) -> type[Env]:
-    """The class for `frozenlake`, `path/to/file.py:Class` or `package.module:Class`, checked to take `options`."""
+    """The class for `frozenlake`, `gym:ID`, `file.py:Class` or `package.module:Class`, checked to take `options`."""
+    adapter, target = split_adapter(name)
+    if adapter:
+        return _adapted(adapter, target)
     found = _import_class(BUILT_IN.get(name, name))
-    if inspect.getattr_static(found, "prepare") is not inspect.getattr_static(Env, "prepare"):
-        return found  # which checks its own options
-    signature = inspect.signature(found)
-    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    for option in options:
-        if option not in signature.parameters and not open_ended:
-            raise UsageError(f'{name} has no option "{option}"; {suggest(option, signature.parameters)}')
+    if inspect.getattr_static(found, "prepare") is inspect.getattr_static(Env, "prepare"):  # or else it checks its own
+        require_known(name, found, options)
     return found
+
+
+def _adapted(adapter: str, target: str) -> type[Env]:
+    if is_address(target):
+        try:
+            check_address(target, "a server's address")
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+    if not target or (found := ADAPTERS[adapter].get("server" if is_address(target) else "local")) is None:
+        raise UsageError(f"{adapter}:{target} names no environment; write one of {FORMS}")
+    return type(adapter, (_import_class(found),), {"target": target})
 
 
 def anchor(name: str, folder: Path) -> str:
     """`name`, with a file's path made absolute: from `folder` if it is there, or else from the working folder."""
+    adapter, target = split_adapter(name)
+    if adapter:
+        return f"{adapter}:{anchor(target, folder)}"
     source, _, attribute = name.rpartition(":")
     if not source.endswith(".py"):
         return name
@@ -46,8 +64,19 @@ def anchor(name: str, folder: Path) -> str:
 
 
 def same_env(one: str, other: str) -> bool:
-    """Whether two names are of the same class in a file of the same name, which may have been moved."""
-    return Path(one).name == Path(other).name
+    """Whether two names may be of one environment, whose file or server has moved."""
+
+    def essence(name: str) -> tuple[str, str]:
+        adapter, target = split_adapter(name)
+        return adapter, "" if is_address(target) else Path(target).name
+
+    return essence(one) == essence(other)
+
+
+def source_file(name: str) -> Path | None:
+    """The user's file that a name points into, if it does."""
+    source = split_adapter(name)[1].rpartition(":")[0]
+    return Path(source).expanduser() if source.endswith(".py") else None
 
 
 def import_named(name: str, kind: str, fits: Callable[[object], bool]) -> Any:
@@ -69,9 +98,13 @@ def import_named(name: str, kind: str, fits: Callable[[object], bool]) -> Any:
 
 
 def _import_class(name: str) -> type[Env]:
+    if is_address(name):
+        raise UsageError(f"a server's name begins with its protocol; write one of {FORMS}")
     if ":" not in name and not name.endswith(".py"):
         raise UsageError(f'unknown environment "{name}"; {suggest(name, BUILT_IN)} Your own is file.py:Class')
     found = import_named(name, "class", lambda value: _is_env(value) and value is not Env)
+    if not _is_env(found) and hasattr(found, "system_prompt"):
+        raise UsageError(f"{name} looks like one of VAGEN's environments; name it as vagen:{name}")
     if not _is_env(found):
         raise UsageError(f"{name} must be a subclass of worldloop.Env")
     if inspect.isabstract(found):

@@ -1,5 +1,10 @@
 """Checks of an environment's options."""
 
+import inspect
+from collections.abc import Callable, Collection, Iterable
+
+from worldloop.errors import UsageError, suggest
+
 
 def require(name: str, value: object, low: float, high: float) -> None:
     """Refuses an option outside its range. Whole-number bounds ask for a whole number."""
@@ -7,3 +12,23 @@ def require(name: str, value: object, low: float, high: float) -> None:
     if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
         kind = "a whole number" if isinstance(low, int) else "a number"
         raise ValueError(f"{name} must be {kind} from {low} to {high}, not {value!r}")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} cannot be {value!r}; {suggest(str(value), choices)}")
+
+
+def require_kind(name: str, value: object, kind: type, wording: str) -> None:
+    """For an option that may be left out."""
+    if value is not None and not isinstance(value, kind):
+        raise ValueError(f"{name} must be {wording}, not {value!r}")
+
+
+def require_known(name: str, taker: Callable[..., object], options: Iterable[str]) -> None:
+    """Refuses an option for which `taker` has no argument."""
+    known = inspect.signature(taker).parameters
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in known.values()):
+        for option in options:
+            if option not in known:
+                raise UsageError(f'{name} has no option "{option}"; {suggest(option, known)}')

@@ -1,54 +1,132 @@
 """Keeps environments open between episodes."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+import math
+import time
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Self
 
-from worldloop.envs.base import Env
+from worldloop.envs.base import Maker
 from worldloop.envs.handle import EnvHandle, EnvSpec, named_failures
 from worldloop.envs.loading import env_class
+from worldloop.envs.workers import InWorker
+from worldloop.errors import EnvBusy
+
+_BUSY_SECONDS = 10.0  # for which a server that grants no session at all is asked again
+_RETRY_SECONDS = 0.25
+_GROWTH_SECONDS = 60.0
+
+
+@dataclass
+class _Stock:
+    """One environment's instances. `granted` is how many were open when its server last refused another."""
+
+    make: Maker
+    blocking: bool
+    most: float
+    granted: float = math.inf
+    refused_at: float = math.inf
+    open: int = 0
+    idle: list[EnvHandle] = field(default_factory=list)
+    changed: asyncio.Condition = field(default_factory=asyncio.Condition)
+
+    def available(self) -> bool:
+        if time.monotonic() - self.refused_at > _GROWTH_SECONDS:  # other clients may have left
+            self.granted, self.refused_at = self.granted + 1, time.monotonic()
+        return bool(self.idle) or self.open < min(self.most, self.granted)
+
+    async def take_back(self, handle: EnvHandle | None) -> None:
+        """None stands for an instance that is gone."""
+        if handle:
+            self.idle.append(handle)
+        else:
+            self.open -= 1
+        async with self.changed:
+            self.changed.notify()
 
 
 class EnvPool:
     """Lends each environment to one user at a time. One that fails is closed, and never lent again.
 
-    `folder` is the job's own, if it has one.
+    Where workers or a server limit the instances, users wait their turn. `folder` is the job's own, if it has one.
     """
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
-        self._idle: defaultdict[EnvSpec, list[EnvHandle]] = defaultdict(list)
-        self._makers: dict[EnvSpec, tuple[Callable[[], Env], bool]] = {}
+        self._stocks: dict[EnvSpec, _Stock] = {}
         self._preparing = asyncio.Lock()
         self._shared = AsyncExitStack()
 
     @asynccontextmanager
-    async def borrow(self, spec: EnvSpec) -> AsyncIterator[EnvHandle]:
-        handle = self._idle[spec].pop() if self._idle[spec] else await self._open(spec)
+    async def borrow(self, spec: EnvSpec, *, wait: bool = True, keep: bool = True) -> AsyncIterator[EnvHandle]:
+        """Without `wait`, raises `EnvBusy` if all are lent. Without `keep`, the instance is closed afterwards."""
+        stock = self._stocks.get(spec) or await self._prepare(spec)
+        handle, sound = await self._take(spec, stock, wait), False
         try:
             yield handle
-        except BaseException:
-            await handle.discard()
-            raise
-        self._idle[spec].append(handle)
+            sound = keep and not handle.worn_out
+        finally:
+            try:
+                if not sound:
+                    await handle.discard()
+            finally:
+                await stock.take_back(handle if sound else None)
 
-    async def _open(self, spec: EnvSpec) -> EnvHandle:
+    async def _prepare(self, spec: EnvSpec) -> _Stock:
         async with self._preparing:
-            if spec not in self._makers:
+            if spec not in self._stocks:
                 found = env_class(spec.name, spec.options)
-                with named_failures(spec, "prepare"):
-                    make = await self._shared.enter_async_context(found.prepare(spec.options, self.folder))
-                self._makers[spec] = make, found.blocking
-        return await EnvHandle.open(spec, *self._makers[spec])
+                if spec.workers:
+                    self._stocks[spec] = _Stock(partial(InWorker.start, spec, self.folder), False, spec.workers)
+                else:
+                    with named_failures(spec, "prepare"):
+                        make = await self._shared.enter_async_context(found.prepare(spec.options, self.folder))
+                    self._stocks[spec] = _Stock(make, found.blocking, math.inf)
+        return self._stocks[spec]
+
+    async def _take(self, spec: EnvSpec, stock: _Stock, wait: bool) -> EnvHandle:
+        retries = _BUSY_SECONDS / _RETRY_SECONDS
+        while True:
+            if not stock.available() and not wait:
+                raise EnvBusy(f"{spec.label} allows only {stock.open} at a time")
+            async with stock.changed:
+                await stock.changed.wait_for(stock.available)
+            if stock.idle:
+                return stock.idle.pop()
+            try:
+                return await self._open(spec, stock)
+            except EnvBusy:
+                stock.granted, stock.refused_at = max(stock.open, 1), time.monotonic()
+                if not stock.open:
+                    if (retries := retries - 1) < 0:
+                        raise
+                    await self._close_idle()  # which may hold the same server's sessions, under other options
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _open(self, spec: EnvSpec, stock: _Stock) -> EnvHandle:
+        stock.open += 1
+        try:
+            return await EnvHandle.open(spec, stock.make, stock.blocking)
+        except BaseException:
+            await stock.take_back(None)
+            raise
+
+    async def _close_idle(self) -> None:
+        async def close(stock: _Stock, handle: EnvHandle) -> None:
+            await handle.discard()
+            await stock.take_back(None)
+
+        idle = [(stock, stock.idle.pop()) for stock in self._stocks.values() for _ in range(len(stock.idle))]
+        await asyncio.gather(*(close(stock, handle) for stock, handle in idle))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         async with self._shared:
-            await asyncio.gather(*(handle.discard() for handles in self._idle.values() for handle in handles))
-        self._idle.clear()
-        self._makers.clear()
+            await self._close_idle()
+        self._stocks.clear()

@@ -45,6 +45,7 @@ class Tasks:
 
     def __init__(self, spec: EnvSpec, pool: EnvPool, keyed: bool, declared: Mapping[str, Sequence[int]] | None):
         self.spec = spec
+        self.reply_tokens: int | None = None
         self._pool, self._keyed, self._declared = pool, keyed, declared
         self._held_out: dict[tuple[Split, int], list[Task]] = {}
         self._failures = 0
@@ -56,7 +57,9 @@ class Tasks:
             if declared is not None:
                 _check_splits(spec, declared)
             await handle.reset(first_seed(declared))
-            return cls(spec, pool, await handle.task_key() is not None, declared)
+            tasks = cls(spec, pool, await handle.task_key() is not None, declared)
+            tasks.reply_tokens = handle.env.reply_tokens
+            return tasks
 
     @property
     def held_out(self) -> bool:

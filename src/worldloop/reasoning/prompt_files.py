@@ -9,6 +9,6 @@ def _template(package: str, name: str) -> str:
     return files(f"worldloop.{package}").joinpath("prompts", f"{name}.txt").read_text(encoding="utf-8").strip()
 
 
-def prompt(package: str, name: str, **values: object) -> str:
+def prompt(package: str, name: str, /, **values: object) -> str:
     """`worldloop/<package>/prompts/<name>.txt`, with its `{fields}` filled in."""
     return _template(package, name).format(**values)

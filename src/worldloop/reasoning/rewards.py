@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from worldloop.episode import Episode, Representation, State
 from worldloop.reasoning.strategies import Parsed, Strategy
+from worldloop.reasoning.words import Words
 
 Shaping = Literal["penalty", "mean", "bonus"]
 TurnParts = dict[str, float]
@@ -16,15 +17,24 @@ STATEMENT_FIELDS = {"state": "observation", "prediction": "prediction"}
 """The name of each statement's accuracy and reward, and the field of the reply that holds it."""
 
 
+def stated_truths(strategy: Strategy, before: State | None, after: State | None) -> dict[str, State]:
+    """The state that each of the strategy's statements is about, by the statement's name."""
+    truths = {"state": before, "prediction": after}
+    return {
+        name: truth
+        for name, field in STATEMENT_FIELDS.items()
+        if field in strategy.fields and (truth := truths[name]) is not None
+    }
+
+
 def statement_accuracy(
     strategy: Strategy, parsed: Parsed, before: State | None, after: State | None, representation: Representation
 ) -> dict[str, float]:
-    """I(stated state, s_t) and I(predicted state, s_t+1), where the strategy asks for them. 0 if malformed."""
-    truths = {"state": before, "prediction": after}
+    """I(stated state, s_t) and I(predicted state, s_t+1), where a rule can tell. 0 if malformed."""
     return {
-        name: float(truth.score(parsed.fields[field], representation)) if parsed.well_formed else 0.0
-        for name, field in STATEMENT_FIELDS.items()
-        if field in strategy.fields and (truth := truths[name]) is not None
+        name: float(truth.score(parsed.fields[STATEMENT_FIELDS[name]], representation)) if parsed.well_formed else 0.0
+        for name, truth in stated_truths(strategy, before, after).items()
+        if not isinstance(truth, Words)
     }
 
 
@@ -72,6 +82,8 @@ class WorldModelingReward(Reward):
     shaping: Shaping
 
     async def __call__(self, group: Sequence[Episode]) -> list[list[TurnParts]]:
+        if any(self.statement not in turn.accuracy for episode in group for turn in episode.turns):
+            return [[{} for _ in episode.turns] for episode in group]  # a test environment may have no state
         scores = [[turn.accuracy[self.statement] for turn in episode.turns] for episode in group]
         return [[{self.statement: paid} for paid in shape(row, self.weight, self.shaping)] for row in scores]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from worldloop.envs.names import label_of
 from worldloop.errors import UsageError, suggest
 from worldloop.recipes.paths import anchored
 from worldloop.recipes.schema import Recipe
@@ -33,9 +34,24 @@ def find_recipe(source: str | Path) -> Path:
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """A built-in recipe or a YAML file, with overrides such as `seed=1` and `stages.rl.lr=1e-4`."""
     path, overrides = find_recipe(source), [overrides] if isinstance(overrides, str) else overrides
+    data, lines = _read(path, str(source))
+    overridden = {_override(data, override): override for override in overrides}
+
+    def where(key: KeyPath) -> str:
+        for changed, override in reversed(overridden.items()):
+            if key and (key[: len(changed)] == changed or (key not in lines and changed[: len(key)] == key)):
+                return override
+        known = next((key[:end] for end in range(len(key), 0, -1) if key[:end] in lines), None)
+        return lines[known] if known else str(source)
+
+    return anchored(validate(Recipe, data, where), path.parent)
+
+
+def _read(path: Path, source: str, extended: Sequence[Path] = ()) -> tuple[dict[str, Any], dict[KeyPath, str]]:
+    """A file's settings, laid over those of the recipe that it `extends`, and the place of each key."""
     try:
         with path.open("rb") as file:
-            document = read_yaml(file.read(MAX_BYTES + 1), str(source))
+            document = read_yaml(file.read(MAX_BYTES + 1), source)
     except OSError as error:
         raise UsageError(f"cannot read {source}: {error.strerror}") from None
     if not isinstance(document.data, dict):
@@ -45,16 +61,27 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         data = json.loads(json.dumps(document.data))
     except TypeError as error:
         raise UsageError(f"{source}: put quotes around dates and the like: {error}") from None
-    overridden = {_override(data, override): override for override in overrides}
+    lines = {key: f"{source}:{line}" for key, line in document.lines.items()}
+    if "extends" not in data:
+        return data, lines
+    name, chain = str(data.pop("extends")), [*extended, path.resolve()]
+    try:
+        parent = find_recipe(path.parent / name if (path.parent / name).is_file() else name)
+    except UsageError as error:
+        raise UsageError(f"{lines['extends',]}: {error}") from None
+    if parent.resolve() in chain or len(chain) == MAX_DEPTH:
+        raise UsageError(f"{lines['extends',]}: extends leads in a circle, or through more than {MAX_DEPTH} recipes")
+    inherited, inherited_lines = _read(parent, name, chain)
+    return _merged(inherited, data), inherited_lines | lines
 
-    def where(key: KeyPath) -> str:
-        for changed, override in reversed(overridden.items()):
-            if key and (key[: len(changed)] == changed or (key not in document.lines and changed[: len(key)] == key)):
-                return override
-        known = next((key[:end] for end in range(len(key), 0, -1) if key[:end] in document.lines), None)
-        return f"{source}:{document.lines[known]}" if known else str(source)
 
-    return anchored(validate(Recipe, data, where), path.parent)
+def _merged(old: Any, new: Any) -> Any:
+    """Sections are merged key by key. Anything else, a list too, is replaced."""
+    if isinstance(old, str) and isinstance(new, dict):
+        old = {"name": old}
+    if not isinstance(old, dict) or not isinstance(new, dict):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
 def dump_recipe(recipe: Recipe) -> str:
@@ -92,7 +119,7 @@ def _override(data: Any, override: str) -> KeyPath:
 
 def _index_in(items: list[Any], name: str, override: str) -> int:
     written = [str(item.get("name") or item.get("kind") if isinstance(item, dict) else item) for item in items]
-    names = [one.rpartition(":")[2] for one in written]  # an environment from a file goes by its class
+    names = [label_of(one) for one in written]
     if names.count(name) > 1:
         raise UsageError(f'{override}: several items are named "{name}"; give the number of one, counting from 0')
     if name in names:

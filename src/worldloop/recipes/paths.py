@@ -19,10 +19,13 @@ def anchored(recipe: Recipe, folder: Path) -> Recipe:
 def _anchor_recipe(recipe: dict[str, Any], folder: Path) -> None:
     record = recipe["record"]
     _anchor_model(recipe, "model", folder)
+    _anchor_model(recipe["rewards"], "judge", folder)
     for env in [*recipe["envs"], *recipe["evaluation"]["envs"], *([record["env"]] if record else [])]:
         env["name"] = anchor(env["name"], folder)
         if env["name"] in ("next_observation", "simulator"):
             _anchor_options(env["options"], folder)
+        if env["name"] == "svg":
+            _anchor_svg(env["options"], folder)
     for stage in recipe["stages"]:
         stage["documents"] = [_found(path, folder) for path in stage["documents"]]
         _anchor_model(stage, "teacher", folder)
@@ -40,6 +43,13 @@ def _anchor_options(options: dict[str, Any], folder: Path) -> None:
         _anchor_model(options, key, folder)
     if isinstance(judge := options.get("judge"), dict) and isinstance(judge.get("prompts"), str):
         judge["prompts"] = _found(judge["prompts"], folder)
+
+
+def _anchor_svg(options: dict[str, Any], folder: Path) -> None:
+    if isinstance(options.get("folder"), str):
+        options["folder"] = _found(options["folder"], folder)
+    if isinstance(options.get("scorers"), dict):
+        options["scorers"] = {anchor(name, folder): weight for name, weight in options["scorers"].items()}
 
 
 def _anchor_model(section: dict[str, Any], key: str, folder: Path) -> None:

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from worldloop.algorithms.presets import PRESETS
-from worldloop.envs.handle import DEFAULT_TIMEOUT, EnvSpec
+from worldloop.envs.handle import DEFAULT_TIMEOUT, DEFAULT_WORKER_RESETS, EnvSpec
+from worldloop.envs.names import check_address, is_address, split_adapter
 from worldloop.envs.tasks import WHOLE, Part
 from worldloop.episode import Representation
 from worldloop.errors import suggest
@@ -71,7 +72,7 @@ class ModelSettings(Named):
 
 class EnvSettings(Named):
     name: str
-    """A built-in name, `path/to/file.py:Class` or `package.module:Class`."""
+    """A built-in name, `path/to/file.py:Class`, `package.module:Class`, or [an adapter's](adapters.md)."""
     options: dict[str, Any] = {}
     """Arguments for the class."""
     weight: Positive = 1.0
@@ -82,6 +83,17 @@ class EnvSettings(Named):
     """Replaces the environment's own limit on actions in a reply."""
     timeout: Positive = DEFAULT_TIMEOUT
     """Seconds that one call may take before its episode fails."""
+    workers: Whole = 0
+    """Play in this many processes, one instance in each. With 0, all instances live in the trainer's process."""
+    worker_resets: Count = DEFAULT_WORKER_RESETS
+    """A worker is replaced after this many resets, which frees whatever it has leaked."""
+
+    @field_validator("name")
+    @classmethod
+    def _no_secret(cls, name: str) -> str:
+        if is_address(target := split_adapter(name)[1]):
+            check_address(target, "a server's address")
+        return name
 
     def spec(self, label: str = "") -> EnvSpec:
         return EnvSpec(label=label, **dict(self))
@@ -115,6 +127,11 @@ class AgentSettings(Section):
         return name
 
 
+class StatementJudgeSettings(ModelSource):
+    max_tokens: Count = 1024
+    """Tokens in a verdict, reasoning included."""
+
+
 class RewardSettings(Section):
     task: Weight = 1.0
     """Multiplies the environment's own reward."""
@@ -130,6 +147,8 @@ class RewardSettings(Section):
     """Charged for a wrong statement that is among the 5 most frequent."""
     repetition_window: Count = 1000
     """How many recent statements of each kind are counted."""
+    judge: StatementJudgeSettings | None = None
+    """The model that scores statements, where an environment's `state()` is words."""
 
 
 class AlgorithmSettings(Named):
@@ -381,11 +400,11 @@ class Recipe(Section):
         return self
 
     def env_specs(self) -> list[EnvSpec]:
-        return _labelled(self.envs)
+        return labelled(self.envs)
 
     def test_specs(self) -> list[EnvSpec]:
         """The environments to score on, if they are not those of training."""
-        return _labelled(self.evaluation.envs)
+        return labelled(self.evaluation.envs)
 
     def part_of(self, index: int) -> Part:
         """Where a stage's training tasks lie."""
@@ -393,7 +412,7 @@ class Recipe(Section):
         return WHOLE if share is None else (start, start + share)
 
 
-def _labelled(envs: list[EnvSettings]) -> list[EnvSpec]:
+def labelled(envs: list[EnvSettings]) -> list[EnvSpec]:
     """With a number in the label of any whose name recurs."""
     labels = [env.spec().label for env in envs]
     return [

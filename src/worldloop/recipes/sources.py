@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, JsonValue, field_validator
 
+from worldloop.envs.names import check_address
 from worldloop.errors import UsageError
 from worldloop.recipes.sections import Count, Named, Positive, Whole
 from worldloop.recipes.validation import validate
@@ -37,17 +37,8 @@ class ModelSource(Named):
     @field_validator("base_url")
     @classmethod
     def _plain_address(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        if re.search("[@?#]", url):
-            raise ValueError("base_url must hold no credentials or query; put the key in OPENAI_API_KEY")
-        try:
-            parts = urlsplit(url)
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid or not url.isprintable() or " " in url:
-            raise ValueError("base_url must be an address such as http://localhost:8000/v1")
+        if url is not None:
+            check_address(url, "base_url", "OPENAI_API_KEY", "http://localhost:8000/v1")
         return url
 
     @field_validator("api_key_env")

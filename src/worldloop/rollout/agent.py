@@ -11,16 +11,21 @@ from worldloop.reasoning.prompt_files import prompt
 from worldloop.reasoning.rewards import STATEMENT_FIELDS
 from worldloop.reasoning.strategies import STRATEGIES, Strategy, ToolCall
 from worldloop.recipes.schema import AgentSettings
+from worldloop.rollout.judging import StatementJudge
 
 
 @dataclass(frozen=True)
 class Agent:
-    """How a model plays. With a `window`, each turn stands alone with that many observations."""
+    """How a model plays. With a `window`, each turn stands alone with that many observations.
+
+    The `judge` scores its statements about a state that is given in words.
+    """
 
     strategy: Strategy
     representation: Representation
     window: int | None
     sampling: Sampling
+    judge: StatementJudge | None = None
 
     @classmethod
     def from_settings(cls, settings: AgentSettings) -> "Agent":

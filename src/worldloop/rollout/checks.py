@@ -1,23 +1,26 @@
 """Checks an environment against the interface, by playing it."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Literal, get_args
 
 from worldloop.envs.handle import EnvHandle, EnvSpec
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Task, Tasks, split_of
-from worldloop.episode import Episode, Representation
-from worldloop.errors import EnvError, UsageError
+from worldloop.episode import SUCCESS, Episode, Representation
+from worldloop.errors import EnvBusy, EnvError, UsageError
 from worldloop.reasoning.grid_state import GridState
+from worldloop.reasoning.words import Words
 from worldloop.recipes.schema import AgentSettings
 from worldloop.rollout.agent import Agent
-from worldloop.rollout.play import play
+from worldloop.rollout.play import all_of, play
 from worldloop.rollout.scripted import SCRIPTED
 
-_SEEDS = 20
 _SPLIT_SEEDS = 200
+_MOST_STEPS = 10
 _NONSENSE = ("", "no such action", "</answer> 1, ²\n√")
 
 Status = Literal["ok", "note", "fail"]
@@ -33,81 +36,133 @@ class Finding:
     detail: str
 
 
-async def check_env(spec: EnvSpec) -> list[Finding]:
+class _Subject:
+    """`alone` is how each seed played out in one instance by itself."""
+
+    def __init__(self, spec: EnvSpec, pool: EnvPool, seeds: Sequence[int]) -> None:
+        self.spec, self.pool, self.seeds = spec, pool, seeds
+        self.alone: dict[int, list[object]] = {}
+
+    def borrow(self, *, wait: bool = True, keep: bool = True) -> AbstractAsyncContextManager[EnvHandle]:
+        return self.pool.borrow(self.spec, wait=wait, keep=keep)
+
+
+async def check_env(spec: EnvSpec, seeds: int = 20) -> list[Finding]:
     async with EnvPool() as pool:
         await Tasks.open(spec, pool)
         async with pool.borrow(spec) as handle:
             declared = await handle.splits()
-        seeds = list(declared["train"][:_SEEDS] if declared else range(_SEEDS))
+        subject = _Subject(spec, pool, list(declared["train"][:seeds] if declared else range(seeds)))
         findings = []
         for name, check in _CHECKS.items():
             try:
-                async with pool.borrow(spec) as handle:
-                    findings.append(Finding(name, *await check(handle, seeds, pool)))
+                findings.append(Finding(name, *await check(subject)))
             except UsageError as error:
                 findings.append(Finding(name, "fail", str(error)))
                 break  # The later checks would trip over the same fault.
         return findings
 
 
-async def _instructions(handle: EnvHandle, seeds: Sequence[int], _: EnvPool) -> Verdict:
-    await handle.reset(seeds[0])
-    if not handle.env.instructions.strip():
-        return "fail", "instructions is empty; tell the agent the rules and its actions"
-    return "ok", f"{handle.max_turns} turns, with up to {handle.actions_per_turn} actions in each"
+async def _instructions(subject: _Subject) -> Verdict:
+    async with subject.borrow() as handle:
+        await handle.reset(subject.seeds[0])
+        if not handle.env.instructions.strip():
+            return "fail", "instructions is empty; tell the agent the rules and its actions"
+        return "ok", f"{handle.max_turns} turns, with up to {handle.actions_per_turn} actions in each"
 
 
-async def _repeatable(handle: EnvHandle, seeds: Sequence[int], pool: EnvPool) -> Verdict:
-    async def transcript(game: EnvHandle, seed: int, meddler: EnvHandle | None = None) -> list[object]:
-        seen: list[object] = [(await game.reset(seed)).fingerprint(), await game.task_key()]
-        generator = random.Random(seed)
-        for _ in range(game.max_turns):
-            if meddler:
-                await meddler.reset(generator_of_others.choice(seeds))
-            step = await game.step(str(generator.choice(list(game.env.actions or [await game.expert() or ""]))))
-            seen.append((step.observation.fingerprint(), step.reward, step.terminated))
-            if step.terminated or step.truncated:
-                break
-        return seen
+async def _moves(game: EnvHandle, seed: int) -> AsyncIterator[object]:
+    """What each call of one seeded play gave."""
+    yield (await game.reset(seed)).fingerprint(), await game.task_key()
+    generator = random.Random(seed)
+    for _ in range(min(game.max_turns, _MOST_STEPS)):
+        step = await game.step(str(generator.choice(list(game.env.actions or [await game.expert() or ""]))))
+        yield step.observation.fingerprint(), round(step.reward, 5), step.terminated
+        if step.terminated or step.truncated:
+            return
 
-    generator_of_others = random.Random(0)
-    first = [await transcript(handle, seed) for seed in seeds]
-    async with pool.borrow(handle.spec) as other:
-        for seed, expected in reversed(list(zip(seeds, first, strict=True))):
-            if await transcript(other, seed) != expected:
+
+async def _transcript(game: EnvHandle, seed: int) -> list[object]:
+    return [seen async for seen in _moves(game, seed)]
+
+
+async def _repeatable(subject: _Subject) -> Verdict:
+    async with subject.borrow(keep=False) as handle:
+        alone = {seed: await _transcript(handle, seed) for seed in subject.seeds}
+    async with subject.borrow() as other:
+        for seed in reversed(subject.seeds):
+            if await _transcript(other, seed) != alone[seed]:
                 return "fail", f"seed {seed} played out in two ways; draw from random.Random(seed), and reset all state"
-            if await transcript(other, seed, meddler=handle) != expected:
-                return (
-                    "fail",
-                    "resetting one instance changed another; keep state on self, and not in a class or module",
-                )
-    return "ok", f"{len(seeds)} seeds play out the same in a second instance, alone and interleaved"
+    subject.alone = alone
+    return "ok", f"{len(alone)} seeds play out the same in a second instance"
 
 
-async def _nonsense(handle: EnvHandle, seeds: Sequence[int], _: EnvPool) -> Verdict:
+async def _independent(subject: _Subject) -> Verdict:
+    if not subject.alone:
+        return "note", "not tried, since play does not repeat"
+    mend = "keep state on self, and not in a class, a module or one display; or else run it with workers"
+    async with subject.borrow() as handle:
+        try:
+            async with subject.borrow(wait=False, keep=False) as other:
+                fault = await _interference(handle, other, subject.alone)
+            if not fault and await _transcript(handle, subject.seeds[0]) != subject.alone[subject.seeds[0]]:
+                fault = "closing one instance changed another"
+        except EnvBusy:
+            return "note", "only one instance can be open at a time, so episodes are played one by one"
+        except EnvError as error:
+            raise EnvError(f"{error}, once a second instance had been used or closed; {mend}") from None
+    return ("fail", f"{fault}; {mend}") if fault else ("ok", "two instances, in turns and at once, play as one alone")
+
+
+async def _interference(one: EnvHandle, other: EnvHandle, alone: dict[int, list[object]]) -> str | None:
+    seeds = list(alone)
+    for index, pair in enumerate(zip(seeds, seeds[1:] + seeds[:1], strict=True)):
+        if index % 2:  # on their own threads, as in training
+            seen = await all_of([_transcript(one, pair[0]), _transcript(other, pair[1])])
+        else:
+            seen = await _in_turns([_moves(one, pair[0]), _moves(other, pair[1])])
+        if seen != [alone[seed] for seed in pair]:
+            return "playing one instance changed another"
+    return None
+
+
+async def _in_turns(plays: Sequence[AsyncIterator[object]]) -> list[list[object]]:
+    seen: list[list[object]] = [[] for _ in plays]
+    for _ in range(_MOST_STEPS + 1):
+        for moves, own in zip(plays, seen, strict=True):
+            if move := await anext(moves, None):
+                own.append(move)
+    return seen
+
+
+async def _nonsense(subject: _Subject) -> Verdict:
     accepted = False
     for action in _NONSENSE:
-        await handle.reset(seeds[0])
         try:
-            accepted |= (await handle.step(action)).valid
+            async with subject.borrow() as handle:
+                await handle.reset(subject.seeds[0])
+                accepted |= (await handle.step(action)).valid and not handle.env.shaped
         except EnvError as error:
             return "fail", f"{error}, on the action {action!r}, which a model may well write"
     if accepted:
         return "note", "nonsense is taken as a valid action; return valid=False for it to forfeit the format reward"
-    return "ok", "nonsense is refused with valid=False"
+    return "ok", "it answers nonsense itself" if handle.env.shaped else "nonsense is refused with valid=False"
 
 
-async def _state(handle: EnvHandle, seeds: Sequence[int], _: EnvPool) -> Verdict:
-    await handle.reset(seeds[0])
-    if (state := await handle.state()) is None:
-        return "note", "no state(), so no WorldModeling Reward"
-    kinds: list[Representation] = list(get_args(Representation))
-    if isinstance(state, GridState) and not (state.board and state.legend):
-        kinds.remove("symbolic")
-    for seed in seeds:
-        await handle.reset(seed)
-        if problem := await _state_problem(handle, kinds):
-            return "fail", f"on seed {seed}, {problem}"
+async def _state(subject: _Subject) -> Verdict:
+    async with subject.borrow() as handle:
+        await handle.reset(subject.seeds[0])
+        if (state := await handle.state()) is None:
+            return "note", "no state(), so no WorldModeling Reward"
+        kinds: list[Representation] = list(get_args(Representation))
+        if isinstance(state, GridState) and not (state.board and state.legend):
+            kinds.remove("symbolic")
+        for seed in subject.seeds:
+            await handle.reset(seed)
+            if problem := await _state_problem(handle, kinds):
+                return "fail", f"on seed {seed}, {problem}"
+    if isinstance(state, Words):
+        return "ok", "in words, so the WorldModeling Reward needs rewards.judge"
     return "ok", f"true statements score 1 in {', '.join(kinds)}"
 
 
@@ -124,50 +179,58 @@ async def _state_problem(handle: EnvHandle, kinds: Sequence[Representation]) -> 
     return wrong and f"the true {wrong} statement {said[wrong]!r} scores {scores[wrong]:.2f}, and not 1"
 
 
-async def _played(name: str, handle: EnvHandle, seeds: Sequence[int], pool: EnvPool) -> list[Episode]:
-    tasks = [Task(handle.spec, seed, index, index) for index, seed in enumerate(seeds)]
-    episodes = await play(SCRIPTED[name], tasks, Agent.from_settings(AgentSettings()), pool, concurrency=1)
+async def _played(name: str, subject: _Subject) -> list[Episode]:
+    tasks = [Task(subject.spec, seed, index, index) for index, seed in enumerate(subject.seeds)]
+    episodes = await play(SCRIPTED[name], tasks, Agent.from_settings(AgentSettings()), subject.pool, concurrency=1)
     if error := next((episode.error for episode in episodes if episode.error), None):
         raise EnvError(error)
     return episodes
 
 
-async def _expert(handle: EnvHandle, seeds: Sequence[int], pool: EnvPool) -> Verdict:
-    await handle.reset(seeds[0])
-    if await handle.expert() is None:
-        return "note", "no expert(), so a warm start can use only random play"
-    episodes = await _played("expert", handle, seeds, pool)
+def _result(episodes: Sequence[Episode]) -> str:
+    if (metric := episodes[0].metric) == SUCCESS:
+        return f"solves {sum(episode.success for episode in episodes)} of {len(episodes)} tasks"
+    return f"has a {metric} of {fmean(episode.score for episode in episodes):.3f} on {len(episodes)} tasks"
+
+
+async def _expert(subject: _Subject) -> Verdict:
+    async with subject.borrow() as handle:
+        await handle.reset(subject.seeds[0])
+        if await handle.expert() is None:
+            return "note", "no expert(), so a warm start can use only random play"
+    episodes = await _played("expert", subject)
     if invalid := next((turn for episode in episodes for turn in episode.turns if not turn.valid), None):
         return "fail", f"step() refuses the expert's action {invalid.actions[-1]!r}"
-    solved = sum(episode.success for episode in episodes)
-    return "ok" if solved >= 0.9 * len(episodes) else "note", f"solves {solved} of {len(episodes)} tasks"
+    return "ok" if fmean(episode.score for episode in episodes) >= 0.9 else "note", _result(episodes)
 
 
-async def _random(handle: EnvHandle, seeds: Sequence[int], pool: EnvPool) -> Verdict:
-    await handle.reset(seeds[0])
-    if not handle.env.actions:
-        return "note", "no `actions`, so no random play"
-    episodes = await _played("random", handle, seeds, pool)
-    return "ok", f"solves {sum(episode.success for episode in episodes)} of {len(episodes)} tasks"
+async def _random(subject: _Subject) -> Verdict:
+    async with subject.borrow() as handle:
+        await handle.reset(subject.seeds[0])
+        if not handle.env.actions:
+            return "note", "no `actions`, so no random play"
+    return "ok", _result(await _played("random", subject))
 
 
-async def _splits(handle: EnvHandle, seeds: Sequence[int], _: EnvPool) -> Verdict:
-    if declared := await handle.splits():
-        return "ok", "declares " + ", ".join(f"{len(tasks)} {split} tasks" for split, tasks in declared.items())
+async def _splits(subject: _Subject) -> Verdict:
     keys: set[str] = set()
-    for seed in range(_SPLIT_SEEDS):
-        await handle.reset(seed)
-        if (key := await handle.task_key()) is None:
-            return "note", "no task_key(), so tasks are split by seed, and scores are labelled as not held out"
-        keys.add(key)
-        if seed >= len(seeds) and len(set(map(split_of, keys))) == 3:
-            return "ok", f"{len(keys)} keys in the first {seed + 1} seeds, with some in each split"
+    async with subject.borrow() as handle:
+        if declared := await handle.splits():
+            return "ok", "declares " + ", ".join(f"{len(tasks)} {split} tasks" for split, tasks in declared.items())
+        for seed in range(_SPLIT_SEEDS):
+            await handle.reset(seed)
+            if (key := await handle.task_key()) is None:
+                return "note", "no task_key(), so tasks are split by seed, and scores are labelled as not held out"
+            keys.add(key)
+            if seed >= len(subject.seeds) and len(set(map(split_of, keys))) == 3:
+                return "ok", f"{len(keys)} keys in the first {seed + 1} seeds, with some in each split"
     return "fail", f"only {len(keys)} keys in {_SPLIT_SEEDS} seeds, which leaves a split empty; declare splits()"
 
 
 _CHECKS = {
     "instructions": _instructions,
     "repeatable": _repeatable,
+    "independent": _independent,
     "bad actions": _nonsense,
     "state": _state,
     "expert": _expert,

@@ -44,8 +44,12 @@ class Rewards:
 
     async def pay(self, episodes: Sequence[Episode]) -> list[Episode]:
         groups = itertools.groupby(episodes, lambda episode: (episode.env, episode.group))
-        paid = await asyncio.gather(*(pay(list(group), list(self._rewards.values())) for _, group in groups))
+        paid = await asyncio.gather(*(self._pay_group(list(group)) for _, group in groups))
         return [episode for group in paid for episode in group]
+
+    async def _pay_group(self, group: Sequence[Episode]) -> list[Episode]:
+        shaped = any(episode.shaped for episode in group)
+        return await pay(group, [self._rewards["task"]] if shaped else list(self._rewards.values()))
 
     def state_dict(self) -> dict[str, Any]:
         return {name: reward.state_dict() for name, reward in self._rewards.items()}

@@ -106,6 +106,8 @@ class _Game:
             domain=env.domain,
             rules=env.instructions,
             initial_state=await handle.initial_state(),
+            metric=env.metric,
+            shaped=env.shaped,
         )
         success, ending = False, Ending.TURN_LIMIT
         while len(self.turns) < handle.max_turns:
@@ -145,6 +147,8 @@ class _Game:
         accuracy = handle.guard(
             "State.score", lambda: statement_accuracy(agent.strategy, parsed, before, after, agent.representation)
         )
+        if agent.judge:
+            accuracy |= await agent.judge.accuracy(agent.strategy, parsed, before, after, self.start.rules)
         step = outcome.step
         self.turns.append(
             Turn(

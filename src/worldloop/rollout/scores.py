@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from worldloop.episode import Ending, Episode
+from worldloop.episode import SUCCESS, Ending, Episode
 
 _Z = 1.959964
 
@@ -25,6 +25,8 @@ class Scores:
     """Intervals are 95%. A failed episode is one of the `errors`, and counts as unsolved.
 
     `mean_reward` is the environment's own. Accuracies are means over turns, in which a malformed reply scores 0.
+    `score` is the mean of the environment's `metric`. Over several environments it is the mean of their scores, and
+    `success_rate` leaves out those that have another metric.
     """
 
     episodes: int
@@ -41,6 +43,9 @@ class Scores:
     context_limited: int
     first_error: str | None
     measures: Mapping[str, Measure]
+    metric: str
+    score: float
+    score_interval: tuple[float, float]
 
 
 def wilson_interval(successes: float, trials: float) -> tuple[float, float]:
@@ -73,17 +78,40 @@ def _measures(episodes: Sequence[Episode]) -> dict[str, Measure]:
     return {name: clustered_measure(list(clusters.values())) for name, clusters in found.items()}
 
 
+def by_env(episodes: Sequence[Episode]) -> dict[str, list[Episode]]:
+    found: defaultdict[str, list[Episode]] = defaultdict(list)
+    for episode in episodes:
+        found[episode.env].append(episode)
+    return dict(found)
+
+
+def _metric(episodes: Sequence[Episode]) -> str:
+    """That of one environment's episodes. One that failed at its start never learned it."""
+    return next((episode.metric for episode in episodes if episode.metric != SUCCESS), SUCCESS)
+
+
+def mean_of(measures: Sequence[Measure]) -> Measure:
+    """The mean of independent means. On each side, the intervals' reaches add up as standard errors do."""
+    mean, count = fmean(measure.mean for measure in measures), len(measures)
+    below, above = (math.hypot(*(one.interval[side] - one.mean for one in measures)) / count for side in (0, 1))
+    return Measure(mean, (mean - below, mean + above), sum(measure.count for measure in measures))
+
+
 def score(episodes: Sequence[Episode]) -> Scores:
     """For episodes as they were played, before any other reward is paid."""
     turns = [turn for episode in episodes for turn in episode.turns]
     rewards = [episode.reward for episode in episodes]
-    successes = sum(episode.success for episode in episodes)
+    envs = by_env(episodes).values()
+    metrics = {_metric(own) for own in envs}
+    solvable = [episode for own in envs if _metric(own) == SUCCESS for episode in own] or episodes
+    successes = sum(episode.success for episode in solvable)
+    headline = mean_of([clustered_measure([[episode.score] for episode in own]) for own in envs])
     radius = _Z * stdev(rewards) / math.sqrt(len(rewards)) if len(rewards) > 1 else 0.0
     return Scores(
         episodes=len(episodes),
         errors=sum(episode.ending is Ending.FAILED for episode in episodes),
-        success_rate=successes / len(episodes),
-        success_interval=wilson_interval(successes, len(episodes)),
+        success_rate=successes / len(solvable),
+        success_interval=wilson_interval(successes, len(solvable)),
         mean_reward=fmean(rewards),
         reward_interval=(fmean(rewards) - radius, fmean(rewards) + radius),
         mean_turns=len(turns) / len(episodes),
@@ -94,6 +122,9 @@ def score(episodes: Sequence[Episode]) -> Scores:
         context_limited=sum(episode.ending is Ending.CONTEXT_LIMIT for episode in episodes),
         first_error=next((episode.error for episode in episodes if episode.error), None),
         measures=_measures(episodes),
+        metric=metrics.pop() if len(metrics) == 1 else "mixed",
+        score=headline.mean,
+        score_interval=headline.interval,
     )
 
 

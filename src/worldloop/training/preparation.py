@@ -7,13 +7,14 @@ from dataclasses import asdict, replace
 
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Tasks, draw
-from worldloop.episode import Episode, Observation
+from worldloop.episode import Episode, Observation, State
 from worldloop.errors import EnvError, UsageError
 from worldloop.models.loading import load_network
 from worldloop.models.nano import build_nano
 from worldloop.models.network import Network
 from worldloop.reasoning.calls import written
-from worldloop.recipes.schema import NANO, Recipe, RecordSettings, Stage
+from worldloop.reasoning.words import Words
+from worldloop.recipes.schema import NANO, Recipe, RecordSettings, RewardSettings, Stage
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play
 from worldloop.rollout.scripted import Scripted
@@ -62,11 +63,7 @@ async def check_fit(recipe: Recipe, agent: Agent, tasks: Tasks, pool: EnvPool) -
         await handle.reset(task.seed)
         agent, state = agent.required_to_use(handle.env.strategy), await handle.state()
         agent.instructions(handle, state)
-        if state is None and (recipe.rewards.state or recipe.rewards.prediction):
-            raise UsageError(
-                f"the WorldModeling Reward needs the true state, and {label} has no state(); "
-                "define it, or set rewards.state and rewards.prediction to 0"
-            )
+        _check_rewards(recipe.rewards, label, state, handle.env.shaped)
         if state is None and shares and agent.makes_statements:
             raise UsageError(
                 f"an sft stage writes true statements for {recipe.agent.strategy}, and {label} has no state(); "
@@ -78,6 +75,23 @@ async def check_fit(recipe: Recipe, agent: Agent, tasks: Tasks, pool: EnvPool) -
             )
         if any(share < 1 for share in shares) and not handle.env.actions:
             raise UsageError(f"random turns need a list to choose from, and {label} has no `actions`; define them")
+
+
+def _check_rewards(rewards: RewardSettings, label: str, state: State | None, shaped: bool) -> None:
+    pays_statements = rewards.state or rewards.prediction
+    if shaped:
+        if pays_statements or rewards.format:
+            log.warning("%s pays for format and reasoning itself, so of the recipe's rewards it gets only task", label)
+    elif pays_statements and state is None:
+        raise UsageError(
+            f"the WorldModeling Reward needs the true state, and {label} has no state(); "
+            "define it, or set rewards.state and rewards.prediction to 0"
+        )
+    elif pays_statements and isinstance(state, Words) and rewards.judge is None:
+        raise UsageError(
+            f"{label} gives its state in words, which no rule can score; "
+            "name a model in rewards.judge, or set rewards.state and rewards.prediction to 0"
+        )
 
 
 async def prepare_network(recipe: Recipe, agent: Agent, mix: Sequence[Tasks], pool: EnvPool, run: RunFolder) -> Network:

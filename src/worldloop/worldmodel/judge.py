@@ -1,17 +1,14 @@
-"""A model as a judge. What it grades reaches it only as quoted data."""
+"""A model as the judge of a world model's predictions, and of episodes in a simulator."""
 
-import json
-import re
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-from worldloop.episode import Message, Observation
-from worldloop.errors import ContextFull, ModelError, UsageError
-from worldloop.models.base import Model, Request, Sampling
+from worldloop.errors import UsageError
+from worldloop.models.base import Model
+from worldloop.models.verdicts import Verdict, ask_for_verdict
 from worldloop.players import open_model
 from worldloop.reasoning.prompt_files import prompt
 from worldloop.worldmodel.domains import Domain
@@ -20,22 +17,6 @@ from worldloop.worldmodel.settings import JudgeSettings
 from worldloop.worldmodel.trajectory import Trajectory
 
 DIMENSIONS = ("format", "factuality", "consistency", "realism", "quality")
-
-_TRIES = 3
-_TEMPERATURE = 0.6  # of a further try, which would otherwise repeat the first
-_NUMBER = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:/\s*\d+\s*)?")
-
-
-@dataclass(frozen=True)
-class Verdict:
-    scores: Mapping[str, float]
-    strengths: Any
-    weaknesses: Any
-    raw: str
-
-    @property
-    def total(self) -> float:
-        return fmean(self.scores.values())
 
 
 @dataclass(frozen=True)
@@ -73,18 +54,7 @@ class Judge:
             raise UsageError(f"cannot read the judge's prompt {path}: {error.strerror}") from None
 
     async def _ask(self, system: str, data: Any, names: Sequence[str], scale: tuple[int, int]) -> Verdict:
-        messages = [Message("system", Observation(system)), Message("user", Observation(quoted(data)))]
-        for attempt in range(_TRIES):
-            sampling = Sampling(self.settings.max_tokens, _TEMPERATURE if attempt else 0.0)
-            try:
-                reply = await self.model.reply(Request(messages, sampling, seed=attempt))
-            except ContextFull as full:
-                raise ModelError(f"the turn does not fit in the judge's context: {full}") from None
-            if verdict := read_verdict(reply.text, names, scale):
-                return verdict
-        raise ModelError(
-            f"the judge gave no whole verdict in {_TRIES} tries; its last reply ended {reply.text[-80:]!r}"
-        )
+        return await ask_for_verdict(self.model, system, data, names, scale, self.settings.max_tokens)
 
 
 @asynccontextmanager
@@ -94,29 +64,3 @@ async def open_judge(settings: JudgeSettings | None, folder: Path | None) -> Asy
         return
     async with open_model(settings, folder) as model:
         yield Judge(model, settings)
-
-
-def quoted(data: Any) -> str:
-    """JSON in which no string can close a fence, or spell the tags of a verdict."""
-    text = json.dumps(data, ensure_ascii=False, indent=1).replace("`", "\\u0060")
-    return re.sub(r"<(?=\s*/?\s*(?:final_evaluation|think))", r"\\u003c", text, flags=re.IGNORECASE)
-
-
-def read_verdict(reply: str, names: Sequence[str] = DIMENSIONS, scale: tuple[int, int] = (1, 5)) -> Verdict | None:
-    """The reply's last verdict, as judges really write them. None if it lacks a score, or one is off the scale."""
-    block = re.split(r"<final_evaluation>", reply, flags=re.IGNORECASE)[-1]
-    text = block[block.find("{") :]
-    for attempt in (text, re.sub(r",(\s*[}\]])", r"\1", text)):
-        try:
-            verdict = _lowered(json.JSONDecoder(strict=False).raw_decode(attempt)[0])
-        except (ValueError, RecursionError):
-            continue
-        given = _lowered(verdict.get("scores"))
-        scores = {name: float(found[1]) for name in names if (found := _NUMBER.fullmatch(str(given.get(name))))}
-        if len(scores) == len(names) and all(scale[0] <= score <= scale[1] for score in scores.values()):
-            return Verdict(scores, verdict.get("strengths", []), verdict.get("weaknesses", []), reply)
-    return None
-
-
-def _lowered(value: Any) -> dict[str, Any]:
-    return {key.strip().lower(): inner for key, inner in value.items()} if isinstance(value, dict) else {}

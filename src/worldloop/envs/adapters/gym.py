@@ -1,0 +1,154 @@
+"""Any Gymnasium environment with discrete actions."""
+
+import contextlib
+import enum
+import importlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from worldloop.envs.adapters.base import Adapter, claimed_success
+from worldloop.envs.options import require_choice
+from worldloop.episode import Observation, Step
+from worldloop.errors import UsageError
+from worldloop.lazy import import_extra
+from worldloop.reasoning.prompt_files import prompt
+
+_UNLIMITED_TURNS = 50
+_DESCRIPTION_CHARACTERS = 600
+_HEADLESS = {
+    "SDL_VIDEODRIVER": "dummy",
+    "SDL_AUDIODRIVER": "dummy",
+    "SDL_NO_SIGNAL_HANDLERS": "1",  # or else pygame swallows SIGTERM
+    "PYGAME_HIDE_SUPPORT_PROMPT": "1",
+}
+# Gymnasium knows an id only once its package has been imported.
+_PACKAGES = {"MiniGrid": "minigrid", "BabyAI": "minigrid", "MiniWorld": "miniworld", "ALE": "ale_py"}
+
+
+@dataclass(frozen=True)
+class _Known:
+    """What Gymnasium's own games say only in their documentation."""
+
+    actions: Sequence[str]
+    success: str = "rewarded"
+
+
+_KNOWN = {
+    "CliffWalking": _Known(("up", "right", "down", "left"), "terminated"),
+    "CliffWalkingSlippery": _Known(("up", "right", "down", "left"), "terminated"),
+    "FrozenLake": _Known(("left", "down", "right", "up")),
+    "FrozenLake8x8": _Known(("left", "down", "right", "up")),
+    "Taxi": _Known(("south", "north", "east", "west", "pickup", "dropoff")),
+    "Blackjack": _Known(("stick", "hit")),
+    "CartPole": _Known(("left", "right"), "truncated"),
+    "MountainCar": _Known(("left", "coast", "right"), "terminated"),
+    "Acrobot": _Known(("negative", "none", "positive"), "terminated"),
+    "LunarLander": _Known(("none", "left_engine", "main_engine", "right_engine")),
+}
+
+
+class Gym(Adapter):
+    """`success` says which ending counts as one, where `info` does not: a `rewarded`, `terminated` or `truncated`."""
+
+    def __init__(
+        self,
+        config: Mapping[str, Any] | None = None,
+        instructions: str | None = None,
+        actions: Sequence[str] | None = None,
+        seeds: Mapping[str, Any] | None = None,
+        view: str | None = None,
+        success: str | None = None,
+    ) -> None:
+        super().__init__(config, instructions, actions, seeds)
+        known = _KNOWN.get(re.sub(r"-v\d+$", "", self.target), _Known(()))
+        self.success = success or known.success
+        require_choice("success", self.success, ("rewarded", "terminated", "truncated"))
+        require_choice("view", view or "image", ("image", "text"))
+        self.game = _make(self.target, self.config, view)
+        game, count = self.game.unwrapped, int(self.game.action_space.n)
+        if self.actions and len({action.lower() for action in self.actions}) != count:
+            raise ValueError(f"actions must give {count} different names, one for each of the game's actions in order")
+        names = list(self.actions or _own_names(game) or known.actions)
+        self.actions = tuple(names if len(names) == count else map(str, range(count)))
+        self._numbers = {str(index): index for index in range(count)}
+        self._numbers |= {name.lower(): index for index, name in enumerate(self.actions)}
+        self.max_turns = int(self.game.spec.max_episode_steps or getattr(game, "max_steps", 0) or _UNLIMITED_TURNS)
+        about = instructions or prompt("envs", "gym", name=self.target, description=_description(game)).strip()
+        self.instructions = about + "\n" + prompt("envs", "action_list", actions=", ".join(self.actions))
+
+    def reset(self, seed: int) -> Observation:
+        self.seen = self._observe(self.game.reset(seed=seed)[0])
+        return self.seen
+
+    def step(self, action: str) -> Step:
+        if (number := self._numbers.get(action.strip().lower())) is None:
+            return Step(self.seen, valid=False)
+        raw, reward, terminated, truncated, info = self.game.step(number + int(self.game.action_space.start))
+        self.seen = self._observe(raw)
+        endings = {"rewarded": terminated and reward > 0, "terminated": terminated, "truncated": truncated}
+        success = claimed_success(info)
+        success = bool(endings[self.success]) if success is None else success
+        return Step(self.seen, float(reward), bool(terminated), bool(truncated), success, info)
+
+    def close(self) -> None:
+        self.game.close()
+
+    def _observe(self, raw: Any) -> Observation:
+        mission = [raw["mission"]] if isinstance(raw, Mapping) and isinstance(raw.get("mission"), str) else []
+        if self.game.render_mode == "rgb_array":
+            return Observation(self.game.render(), *mission)
+        if self.game.render_mode == "ansi":
+            # Games show where things are by colour alone, so a highlighted character is put in brackets.
+            marked = re.sub(r"\x1b\[(?!0m)[\d;]*m([^\x1b])\x1b\[0m", r"[\1]", str(self.game.render()))
+            return Observation(re.sub(r"\x1b\[[\d;]*m", "", marked).strip("\n"), *mission)
+        if hasattr(self.game.unwrapped, "pprint_grid"):
+            return Observation(self.game.unwrapped.pprint_grid(), *mission)
+        return Observation(str(_plain(raw)))
+
+
+def _make(name: str, config: Mapping[str, Any], view: str | None) -> Any:
+    for variable, value in _HEADLESS.items():
+        os.environ.setdefault(variable, value)
+    gymnasium = import_extra("gymnasium", "gym")
+    if package := _PACKAGES.get(re.split("[-/]", name)[0]):
+        try:
+            importlib.import_module(package)
+        except ImportError:
+            raise UsageError(f"{package} is not installed; run: pip install {package}") from None
+    try:
+        with contextlib.closing(gymnasium.make(name, **config)) as probe:
+            space, modes = probe.action_space, probe.metadata.get("render_modes", ())
+    except gymnasium.error.Error as error:
+        raise UsageError(f"{str(error).rstrip('.')}. A package's own id is written gym:package:ID") from None
+    if not isinstance(space, gymnasium.spaces.Discrete):
+        raise UsageError(f"its actions are a {type(space).__name__} space, and only Discrete ones can be played")
+    if view == "image" and "rgb_array" not in modes:
+        raise UsageError("it renders no pictures; set view=text")
+    mode = next((mode for mode in (("ansi",) if view == "text" else ("rgb_array", "ansi")) if mode in modes), None)
+    return gymnasium.make(name, **{**config, **({"render_mode": mode} if mode else {})})
+
+
+def _own_names(game: Any) -> list[str]:
+    if isinstance(names := getattr(game, "actions", None), enum.EnumMeta):
+        return list(names.__members__)
+    return list(game.get_action_meanings()) if hasattr(game, "get_action_meanings") else []
+
+
+def _description(game: Any) -> str:
+    """The opening of the class's docstring, in whole sentences."""
+    text = re.sub(r"\A\s*#+ *Description", "", type(game).__doc__ or "")
+    opening = " ".join(re.split(r"\n\s*#", text)[0].split())
+    return opening[: f"{opening} ".rfind(". ", 0, _DESCRIPTION_CHARACTERS) + 1] or opening[:_DESCRIPTION_CHARACTERS]
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    return round(value, 4) if isinstance(value, float) else value

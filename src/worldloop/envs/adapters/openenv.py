@@ -1,0 +1,149 @@
+"""An OpenEnv server, over its WebSocket."""
+
+import asyncio
+import base64
+import contextlib
+import io
+import json
+from collections.abc import AsyncIterator, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import httpx2
+import numpy as np
+from PIL import Image
+
+from worldloop.envs.adapters.action_schema import ActionSchema
+from worldloop.envs.adapters.base import Adapter, claimed_success
+from worldloop.envs.base import Maker
+from worldloop.envs.options import require_known
+from worldloop.episode import Observation, Step
+from worldloop.errors import EnvBusy, EnvError, first_line
+from worldloop.lazy import import_extra
+from worldloop.reasoning.prompt_files import prompt
+
+MAX_REPLY_BYTES = 64 * 2**20
+_SECONDS = 30.0
+_PICTURE_STARTS = ("iVBORw0KGgo", "/9j/")  # PNG and JPEG, in base64
+
+
+class _Refused(EnvError):
+    """The server turned a message down, and goes on: a step outside its schema, or a state before any reset."""
+
+
+class OpenEnv(Adapter):
+    """One connection. It has a thread of its own, which answers the server's pings while the model trains."""
+
+    schema: ActionSchema
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator[Maker]:
+        require_known("it", cls, options)
+        import_extra("websockets", "openenv")
+        schema, about = await asyncio.to_thread(_read_routes, cls.target.rstrip("/"))
+        yield lambda: cls(**options)._described(schema, about).opened()
+
+    def opened(self) -> Self:
+        client, errors = (import_extra(f"websockets.{name}", "openenv") for name in ("sync.client", "exceptions"))
+        self._lost = (OSError, errors.WebSocketException)
+        address = "ws" + self.target.rstrip("/").removeprefix("http") + "/ws"
+        self._connection = contextlib.ExitStack()
+        with self._explained():
+            settings = {"open_timeout": _SECONDS, "close_timeout": 2, "ping_interval": None}
+            self.socket = self._connection.enter_context(client.connect(address, max_size=MAX_REPLY_BYTES, **settings))
+        try:
+            with contextlib.suppress(_Refused):
+                self._ask("state")  # a full server says so only in place of its first answer
+        except EnvError:
+            self._connection.close()
+            raise
+        return self
+
+    def reset(self, seed: int) -> Observation:
+        if self.socket.state.name != "OPEN":  # the server drops sessions that stand idle
+            self._connection.close()
+            self.opened()
+        self.seen = _observation(self._ask("reset", {**self.config, "seed": seed}).get("observation"))
+        return self.seen
+
+    def step(self, action: str) -> Step:
+        try:
+            if (fields := self.schema.read(action)) is None:
+                raise _Refused
+            answer = self._ask("step", fields)
+        except _Refused:
+            return Step(Observation(prompt("envs", "openenv_refused"), *self.seen.parts), valid=False)
+        shown, reward, done = answer.get("observation"), answer.get("reward") or 0.0, bool(answer.get("done"))
+        self.seen = _observation(shown)
+        success = claimed_success(shown, answer.get("metadata"), shown and shown.get("metadata"))
+        return Step(self.seen, reward, done, success=done and reward > 0 if success is None else success)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._connection.close)
+
+    def _described(self, schema: ActionSchema, about: str) -> Self:
+        self.schema, self.actions = schema, self.actions or schema.choices()
+        self.instructions = f"{self.instructions or about}\n{schema.instructions()}".strip()
+        return self
+
+    def _ask(self, kind: str, data: Any = None) -> dict[str, Any]:
+        with contextlib.suppress(*self._lost):  # a server that has hung up may have left its reason
+            self.socket.send(json.dumps({"type": kind} if data is None else {"type": kind, "data": data}))
+        with self._explained():
+            message = json.loads(self.socket.recv())
+        if message["type"] != "error":
+            return message["data"]
+        code, said = message["data"].get("code"), message["data"].get("message")
+        if (kind, code) in (("step", "VALIDATION_ERROR"), ("state", "EXECUTION_ERROR")):
+            raise _Refused
+        raise (EnvBusy if code == "CAPACITY_REACHED" else EnvError)(
+            f"{self.target} answered {kind} with {code}: {said}"
+        )
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except self._lost as error:
+            raise EnvError(f"{self.target} did not answer ({first_line(error)}); is the server running?") from None
+
+
+def _read_routes(address: str) -> tuple[ActionSchema, str]:
+    """The schema of actions, and the environment's description if it has one."""
+    try:
+        with httpx2.Client(timeout=_SECONDS) as client:
+            schema, about = client.get(f"{address}/schema"), client.get(f"{address}/metadata")
+        description = about.json().get("description") if about.is_success else None
+        return ActionSchema(schema.raise_for_status().json()["action"]), str(description or "")
+    except httpx2.TransportError as error:
+        raise EnvError(f"{address} did not answer ({first_line(error)}); is the server running?") from None
+    except (httpx2.HTTPError, ValueError, KeyError, TypeError, AttributeError):
+        raise EnvError(f"{address}/schema describes no actions; is it an OpenEnv server?") from None
+
+
+def _observation(fields: Any) -> Observation:
+    """A line for each field, or the one field's own text. A field that holds a picture is shown as one."""
+    if not isinstance(fields, Mapping):
+        raise EnvError(f"the server's observation must be a JSON object, not {fields!r:.80}")
+    shown = {key: value for key, value in fields.items() if key != "metadata" and value not in (None, "")}
+    pictures = {key: picture for key, value in shown.items() if (picture := _picture(value)) is not None}
+    texts = {
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for key, value in shown.items()
+        if key not in pictures
+    }
+    lines = [text if len(texts) == 1 and text is shown[key] else f"{key}: {text}" for key, text in texts.items()]
+    return Observation(*pictures.values(), *(["\n".join(lines)] if lines else []))
+
+
+def _picture(value: Any) -> Any:
+    with contextlib.suppress(ValueError, OSError, TypeError):
+        if isinstance(value, str):
+            encoded = value.partition(",")[2] if value.startswith("data:image/") else value
+            if encoded.startswith(_PICTURE_STARTS):
+                return Image.open(io.BytesIO(base64.b64decode(encoded)), formats=("PNG", "JPEG")).copy()
+        elif isinstance(value, list) and (pixels := np.asarray(value)).ndim == 3 and pixels.dtype.kind == "i":
+            shaped = min(pixels.shape[:2]) >= 16 and pixels.shape[2] in (3, 4)  # a smaller array is a board of codes
+            return pixels.astype(np.uint8) if shaped and 0 <= pixels.min() <= pixels.max() <= 255 else None
+    return None

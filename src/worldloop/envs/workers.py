@@ -1,0 +1,109 @@
+"""An environment in a process of its own, where it may hang, leak or crash at the cost of one episode.
+
+The two ends exchange pickles over a private pipe. Both run the user's own code, so neither has more rights to lose.
+"""
+
+import asyncio
+import inspect
+import pickle
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from worldloop.envs.base import Env
+from worldloop.envs.children import Child, ChildDied, Parent
+from worldloop.envs.handle import EnvSpec, named_failures
+from worldloop.envs.loading import env_class
+from worldloop.episode import Step
+from worldloop.errors import EnvError, RunError, UsageError, first_line
+
+_ATTRIBUTES = tuple(name for name in inspect.get_annotations(Env) if name != "blocking")
+
+
+def _forwarded(name: str) -> Any:
+    async def method(self: "InWorker", *arguments: Any) -> Any:
+        return await self._call(name, *arguments)
+
+    return method
+
+
+class InWorker(Env):
+    """Stands in for the environment. Its attributes are copied over after every call."""
+
+    def __init__(self, child: Child) -> None:
+        self._child = child
+
+    @classmethod
+    async def start(cls, spec: EnvSpec, folder: Path | None) -> Self:
+        env = cls(await Child.start(__name__))
+        try:
+            await env._call("__init__", spec, folder)
+        except BaseException:
+            await env._child.stop()
+            raise
+        return env
+
+    reset = _forwarded("reset")
+    step = _forwarded("step")
+    state = _forwarded("state")
+    expert = _forwarded("expert")
+    explain = _forwarded("explain")
+    initial_state = _forwarded("initial_state")
+    task_key = _forwarded("task_key")
+    splits = _forwarded("splits")
+
+    async def close(self) -> None:
+        try:
+            if self._child.alive:
+                await self._call("close")
+        finally:
+            await self._child.stop()
+
+    async def _call(self, name: str, *arguments: Any) -> Any:
+        try:
+            result, attributes = pickle.loads(await self._child.ask(pickle.dumps((name, arguments))))
+        except ChildDied as death:
+            raise EnvError(f"its worker {death} in {name}()") from None
+        if attributes is None:
+            raise result
+        vars(self).update(attributes)
+        return result
+
+
+def main() -> None:
+    asyncio.run(_serve(Parent()))
+
+
+async def _serve(parent: Parent) -> None:
+    async with AsyncExitStack() as shared:
+        # A thread waits for requests, so that the environment's own tasks go on between them.
+        while request := await asyncio.to_thread(parent.receive):
+            name, arguments = pickle.loads(request)
+            try:
+                if name == "__init__":
+                    spec, folder = arguments
+                    with named_failures(spec, name):
+                        prepared = env_class(spec.name, spec.options).prepare(spec.options, folder)
+                        env, result = await _result(await shared.enter_async_context(prepared)), None
+                else:
+                    with named_failures(spec, name):
+                        result = await _result(getattr(env, name), *arguments)
+                parent.answer(_packed(name, result, env))
+            except (UsageError, RunError) as error:
+                parent.answer(pickle.dumps((error, None)))
+
+
+async def _result(call: Callable[..., Any], *arguments: Any) -> Any:
+    result = call(*arguments)
+    return await result if inspect.isawaitable(result) else result
+
+
+def _packed(name: str, result: Any, env: Env) -> bytes:
+    if isinstance(result, Step):
+        result = replace(result, info={})  # which the trainer never reads, and which may hold anything
+    try:
+        return pickle.dumps((result, {attribute: getattr(env, attribute) for attribute in _ATTRIBUTES}))
+    except Exception as error:
+        raise EnvError(f"what {name}() gave cannot leave its worker: {first_line(error)}") from None
