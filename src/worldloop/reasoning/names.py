@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 PLAYER = "player"
+NEGATION = re.compile(r"\b(?:no|not|none|never|neither|nor|without|avoid\w*)\b|n't")
 _PLAYER_WORDS = ("player", "agent", "character", "i", "me", "my", "you", "your", "we", "us")
 
 

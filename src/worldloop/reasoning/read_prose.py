@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from worldloop.reasoning.names import PLAYER, Names, normalise
+from worldloop.reasoning.names import NEGATION, PLAYER, Names, normalise
 from worldloop.reasoning.relations import Relation
 
 _VERTICAL, _HORIZONTAL = 0, 1
@@ -28,7 +28,6 @@ _DIRECTIONS: dict[str, tuple[Direction, ...]] = {
 _COUNTS = {"two": 2, "both": 2, "three": 3, "four": 4, "five": 5, "six": 6} | {str(n): n for n in range(2, 10)}
 _SENTENCE = re.compile(r"[.;!\n]")
 _CLAUSE = re.compile(r",|(?<!same row )\band\b|\band\b(?! (?:the same )?column)|\b(?:but|while|whereas|with a|so)\b")
-_NEGATION = re.compile(r"\b(?:no|not|none|never|neither|nor|without|avoid\w*)\b|n't")
 _ARRIVAL = r"on|onto|at|in|into|inside|reach(?:es|ed)?"
 _ARTICLE = r"(?:the|an?|one|another)"
 
@@ -70,7 +69,7 @@ def _phrases(sentence: str, names: Names) -> Iterator[_Phrase]:
     """Joins clauses that belong together: "the box and the target | are above | and to the left"."""
     current = _Phrase()
     for clause in _CLAUSE.split(sentence):
-        if _NEGATION.search(clause):
+        if NEGATION.search(clause):
             continue
         for piece in _pieces(clause, names):
             if current.landmark or (piece.subjects and current.subjects and current.directions):

@@ -1,0 +1,110 @@
+"""The rules of navigation."""
+
+import math
+import re
+from random import Random
+
+from worldloop.envs.base import Env
+from worldloop.envs.camera import load_mujoco, photograph
+from worldloop.envs.navigation.rooms import EYE_HEIGHT, Piece, Pose, Room, generate
+from worldloop.envs.navigation.scene import mjcf
+from worldloop.envs.options import require, require_choice, require_kind
+from worldloop.episode import Observation, Step
+from worldloop.reasoning.bearings import Bearings, Sighting
+from worldloop.reasoning.prompt_files import prompt
+
+_MOVES = {"move_ahead": 0, "move_left": 1, "move_right": 3, "move_back": 2}  # in quarter turns to the left
+_TURNS = {"turn_left": 1, "turn_right": 3}
+_LOOKS = {"look_up": 30, "look_down": -30}
+_SPELLINGS = {action.replace("_", ""): action for action in (*_MOVES, *_TURNS, *_LOOKS)}
+_SPELLINGS |= {"moveforward": "move_ahead", "rotateleft": "turn_left", "rotateright": "turn_right"}
+_PITCHES = range(-75, 46)
+_SETS = ("base", "common_sense")
+_NEAREST_START = 3.0
+_LONGEST_WALK = 18
+_SIGHTINGS = 5
+
+
+class Navigation(Env):
+    """Walk to a piece of furniture in a generated room, seen in the first person."""
+
+    max_turns = 5
+    actions_per_turn = 5
+    reply_tokens = 256
+    actions = (*_MOVES, *_TURNS, *_LOOKS)
+    blocking = False
+
+    pose: Pose
+
+    def __init__(self, tasks: str = "all", size: int = 256, in_view: bool = True) -> None:
+        require_choice("tasks", tasks, ("all", *_SETS))
+        require("size", size, 16, 1024)
+        require_kind("in_view", in_view, bool, "true or false")
+        self.tasks, self.size, self.in_view = tasks, size, in_view
+        self.instructions, self.mujoco = prompt("envs", "navigation"), load_mujoco()
+
+    def reset(self, seed: int) -> Observation:
+        random = Random(seed)
+        while not self._begin_in(generate(random), random):
+            pass
+        kind, chosen = self.target.kind, random.choice(_SETS)
+        wording = f"navigation_{chosen if self.tasks == 'all' else self.tasks}"
+        self.task = prompt("envs", wording, name=kind.name, need=random.choice(kind.needs))
+        self.model = self.mujoco.MjModel.from_xml_string(mjcf(self.room))
+        self.data = self.mujoco.MjData(self.model)
+        self.mujoco.mj_kinematics(self.model, self.data)
+        return self._observe()
+
+    def step(self, action: str) -> Step:
+        known, before = _SPELLINGS.get(re.sub("[ _-]", "", action.strip().lower())), self.pose
+        if known in _MOVES and (cell := before.beside(_MOVES[known])) in self.room.free:
+            self.pose = before._replace(cell=cell)
+        elif known in _TURNS:
+            self.pose = before._replace(facing=(before.facing + _TURNS[known]) % 4)
+        elif known in _LOOKS and before.pitch + _LOOKS[known] in _PITCHES:
+            self.pose = before._replace(pitch=before.pitch + _LOOKS[known])
+        won = self.steps[self.pose.cell] == 0
+        seen = self._observe(prompt("envs", "navigation_failed" if self.pose == before else "navigation_worked"))
+        return Step(seen, reward=10.0 * won, terminated=won, success=won, valid=known is not None)
+
+    def state(self) -> Bearings:
+        seen = [piece for piece in self.room.pieces if piece is not self.target and self.room.shows(piece, self.pose)]
+        nearest = sorted(map(self._sighting, seen), key=lambda sighting: sighting.distance)[:_SIGHTINGS]
+        names = {piece.kind.name: piece.kind.synonyms for piece in self.room.pieces}
+        return Bearings(self._sighting(self.target), tuple(nearest), names)
+
+    def expert(self) -> str:
+        return min(_MOVES, key=lambda move: self.steps.get(self.pose.beside(_MOVES[move]), math.inf))
+
+    def task_key(self) -> str:
+        # The whole room: an agent that trains in one would learn its way to the other pieces too.
+        layout = ", ".join(f"{piece.kind.name} {piece.x} {piece.y}" for piece in self.room.pieces)
+        return f"{self.room.width} by {self.room.depth}: {layout}"
+
+    def _begin_in(self, room: Room, random: Random) -> bool:
+        """Chooses a target and a start. False if the room has no start for that target."""
+        self.room, self.target = room, random.choice(room.pieces)
+        self.steps = room.steps_to(self.target)
+        poses = [
+            (cell, facing)
+            for cell, count in sorted(self.steps.items())
+            if count <= _LONGEST_WALK
+            for facing in range(4)
+        ]
+        while poses:
+            self.pose = Pose(*poses.pop(random.randrange(len(poses))))
+            far = math.dist(self.pose.position, (self.target.x, self.target.y)) >= _NEAREST_START
+            if far and (not self.in_view or room.shows(self.target, self.pose)):
+                return True
+        return False
+
+    def _sighting(self, piece: Piece) -> Sighting:
+        ahead, left = self.pose.offset_to(piece.x, piece.y)
+        return Sighting(piece.kind.name, math.hypot(ahead, left), math.degrees(math.atan2(left, ahead)))
+
+    def _observe(self, *notes: str) -> Observation:
+        self.model.cam_pos[0] = (*self.pose.position, EYE_HEIGHT)
+        angles = [math.radians(90 * self.pose.facing), 0.0, math.radians(90 + self.pose.pitch)]
+        self.mujoco.mju_euler2Quat(self.model.cam_quat[0], angles, "zyx")
+        self.mujoco.mj_camlight(self.model, self.data)
+        return Observation(photograph(self.model, self.data, "navigation", self.size), " ".join([*notes, self.task]))

@@ -1,0 +1,134 @@
+"""Pictures to redraw, from a folder of SVG files or a dataset."""
+
+import codecs
+import gzip
+import itertools
+import logging
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from PIL import Image
+
+from worldloop.envs.svg.cleaning import Refused
+from worldloop.envs.svg.drawing import MAX_TEXT, Easel
+from worldloop.envs.tasks import Split, split_of
+from worldloop.episode import image_digest
+from worldloop.errors import UsageError, first_line, suggest
+from worldloop.lazy import import_extra
+
+log = logging.getLogger(__name__)
+
+_DATASET_SPLITS: Mapping[Split, Sequence[str]] = {
+    "test": ("test",),
+    "validation": ("validation", "val", "valid", "dev"),
+    "train": ("train",),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`place` names it in a message. `split` is its dataset's own choice, if there is one."""
+
+    place: str
+    text: str
+    split: Split | None = None
+
+
+@dataclass(frozen=True)
+class Collection:
+    """A seed is an index into `sources`."""
+
+    sources: Sequence[str]
+    splits: Mapping[str, Sequence[int]]
+
+
+def picture_key(picture: Image.Image) -> str:
+    return f"{image_digest(picture):x}"
+
+
+async def collect(name: str, entries: Iterable[Entry], easel: Easel) -> Collection:
+    """Each distinct picture once. An entry that cannot be drawn is left out, with a warning."""
+    sources: dict[str, str] = {}
+    splits: dict[str, list[int]] = {split: [] for split in get_args(Split)}
+    skipped = []
+    for entry in entries:
+        try:
+            drawing = await easel.draw(entry.text)
+            if drawing.picture.getcolors(1) == [(easel.size**2, (255, 255, 255))]:
+                raise Refused("it is blank")
+        except Refused as refusal:
+            skipped.append(f"{entry.place}: {refusal}")
+            continue
+        if (key := picture_key(drawing.picture)) not in sources:
+            splits[entry.split or split_of(key)].append(len(sources))
+            sources[key] = drawing.source
+    if skipped:
+        log.warning("%d of the SVGs in %s are left out, such as %s", len(skipped), name, "; ".join(skipped[:3]))
+    if not sources:
+        raise UsageError(f"{name} holds no SVG that can be drawn")
+    for split in ("test", "validation", "train"):
+        if not splits[split]:  # as chance may have it in a small collection
+            if len(largest := max(splits.values(), key=len)) < 2:
+                raise UsageError(f"{name} has {len(sources)} distinct pictures, and needs 3 or more to hold some out")
+            splits[split].append(largest.pop())
+    return Collection(list(sources.values()), splits)
+
+
+def folder_entries(folder: Path, limit: int) -> Iterator[Entry]:
+    if not folder.is_dir():
+        raise UsageError(f"there is no folder {folder}")
+    paths = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in (".svg", ".svgz"))
+    for path in _at_most((path for path in paths if path.is_file() and path.name[:2] != "._"), limit, str(folder)):
+        try:
+            yield Entry(str(path.relative_to(folder)), _read(path))
+        except (OSError, EOFError, zlib.error) as error:
+            log.warning("%s is left out: %s", path, first_line(error))
+
+
+def _read(path: Path) -> str:
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    with gzip.open(path) if zipped else path.open("rb") as file:
+        content = file.read(4 * MAX_TEXT + 4)  # enough to be refused as too long, in any encoding
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", "replace")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeError:
+        return content.decode("cp1252", "replace")
+
+
+def dataset_entries(name: str, column: str | None, limit: int) -> Iterator[Entry]:
+    """Streamed. Tests come first, so that a picture which is in two splits is never trained on."""
+    datasets = import_extra("datasets", "datasets")
+    try:
+        parts = datasets.load_dataset(name, streaming=True)
+        found = {split: next((one for one in names if one in parts), None) for split, names in _DATASET_SPLITS.items()}
+        own = {split: part for split, part in found.items() if part}
+        for split, part in own.items() if {"train", "test"} <= own.keys() else [(None, part) for part in parts]:
+            for number, row in enumerate(_at_most(parts[part], limit, f"{name}'s {part}")):
+                # With no validation split of its own, every tenth training row is one.
+                carved = split == "train" and "validation" not in own and number % 10 == 9
+                yield Entry(f"{part} row {number}", _cell(row, column), "validation" if carved else split)
+    except UsageError:
+        raise
+    except Exception as error:  # The hub's client has many kinds of error.
+        raise UsageError(f"cannot read the dataset {name}: {first_line(error)}") from error
+
+
+def _cell(row: Mapping[str, Any], column: str | None) -> str:
+    column = column or next((name for name in row if re.fullmatch("svg(_?code)?", name, re.IGNORECASE)), "svg")
+    if column not in row:
+        raise UsageError(f'the dataset has no column "{column}"; set the option column, and {suggest(column, row)}')
+    return str(row[column] or "")
+
+
+def _at_most(items: Iterable[Any], limit: int, name: str) -> Iterator[Any]:
+    rest = iter(items)
+    yield from itertools.islice(rest, limit)
+    if next(rest, None) is not None:
+        log.warning("only the first %d SVGs of %s are read; raise the option limit for more", limit, name)

@@ -1,0 +1,118 @@
+"""The rules of the SVG task."""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from worldloop.envs.base import Env, Maker
+from worldloop.envs.loading import import_named
+from worldloop.envs.options import require, require_choice, require_kind, require_known
+from worldloop.envs.svg.cleaning import Refused
+from worldloop.envs.svg.collection import Collection, collect, dataset_entries, folder_entries, picture_key
+from worldloop.envs.svg.drawing import Easel
+from worldloop.envs.svg.icons import icon
+from worldloop.episode import Observation, Step, derive_seed
+from worldloop.reasoning.prompt_files import prompt
+
+Scorer = Callable[[Image.Image, Image.Image], float]
+"""From the target and a drawing to their likeness, from 0 to 1."""
+
+SCORERS = {"dino": "worldloop.models.likeness:Dino", "dreamsim": "worldloop.models.likeness:DreamSim"}
+_RANDOM_CHOICES = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    """A drawing is paid each scorer's weight times its score."""
+
+    folder: str | None = None
+    dataset: str | None = None
+    column: str | None = None
+    limit: int = 10_000
+    size: int = 256
+    scorers: Mapping[str, float] = field(default_factory=lambda: {"dino": 5.0})
+
+    def __post_init__(self) -> None:
+        for name in ("folder", "dataset", "column"):
+            require_kind(name, getattr(self, name), str, "text")
+        require("limit", self.limit, 3, 10_000_000)
+        require("size", self.size, 16, 1024)
+        if self.folder and self.dataset:
+            raise ValueError("folder and dataset are two sources; give one of them")
+        if not isinstance(self.scorers, dict) or not self.scorers:
+            raise ValueError(f"scorers must be names with weights, such as {{dino: 5}}, not {self.scorers!r}")
+        for name, weight in self.scorers.items():
+            require(f"the weight of {name}", weight, 0.0, 1000.0)
+            if ":" not in str(name):
+                require_choice("a scorer", name, SCORERS)
+
+
+class Svg(Env):
+    """Redraw a picture as SVG code, see the result, and revise it."""
+
+    max_turns = 2
+    reply_tokens = 750
+    metric = "similarity"
+    blocking = False
+
+    def __init__(
+        self, easel: Easel, scorers: Mapping[str, tuple[Scorer, float]], collection: Collection | None
+    ) -> None:
+        self.easel, self.scorers, self.collection = easel, scorers, collection
+        self.instructions = prompt("envs", "svg")
+
+    @classmethod
+    @asynccontextmanager
+    async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator[Maker]:
+        require_known("it", Options, options)
+        chosen, collection = Options(**options), None
+        async with Easel(chosen.size) as easel:
+            if chosen.folder:
+                entries = folder_entries(Path(chosen.folder).expanduser(), chosen.limit)
+                collection = await collect(chosen.folder, entries, easel)
+            elif chosen.dataset:
+                entries = dataset_entries(chosen.dataset, chosen.column, chosen.limit)
+                collection = await collect(chosen.dataset, entries, easel)
+            scorers = {name.rpartition(":")[2]: (_scorer(name), weight) for name, weight in chosen.scorers.items()}
+            yield lambda: cls(easel, scorers, collection)
+
+    async def reset(self, seed: int) -> Observation:
+        sources = self.collection.sources if self.collection else None
+        self.target = await self.easel.draw(sources[seed % len(sources)] if sources else icon(seed))
+        self.actions = [icon(derive_seed("random", seed, index)) for index in range(_RANDOM_CHOICES)]
+        return Observation(prompt("envs", "svg_target"), self.target.picture)
+
+    async def step(self, action: str) -> Step:
+        reminder = (prompt("envs", "svg_again"), self.target.picture)
+        try:
+            picture = (await self.easel.draw(action)).picture
+        except Refused as refusal:
+            seen = Observation(prompt("envs", "svg_refused", reason=refusal), *reminder)
+            return Step(seen, valid=False, measures=dict.fromkeys([self.metric, *self._parts], 0.0))
+        scores = {name: float(scorer(self.target.picture, picture)) for name, (scorer, _) in self.scorers.items()}
+        reward = sum(weight * scores[name] for name, (_, weight) in self.scorers.items())
+        measures = {self.metric: sum(scores.values()) / len(scores)} | {name: scores[name] for name in self._parts}
+        return Step(Observation(prompt("envs", "svg_drawn"), picture, *reminder), reward, measures=measures)
+
+    def expert(self) -> str:
+        return self.target.source
+
+    def task_key(self) -> str:
+        return picture_key(self.target.picture)
+
+    def splits(self) -> Mapping[str, Sequence[int]] | None:
+        return self.collection.splits if self.collection else None
+
+    @property
+    def _parts(self) -> list[str]:
+        """The scorers whose own scores are worth showing."""
+        return list(self.scorers) if len(self.scorers) > 1 else []
+
+
+def _scorer(name: str) -> Scorer:
+    found = import_named(SCORERS.get(name, name), "scorer", callable)
+    return found() if isinstance(found, type) else found
