@@ -12,6 +12,7 @@ from worldloop.runs.watcher import Watcher
 if TYPE_CHECKING:
     from worldloop.evaluation import evaluate
     from worldloop.recipes import load_recipe
+    from worldloop.runs.gif import save_gif
     from worldloop.training import train
 
 __all__ = [
@@ -29,7 +30,10 @@ __all__ = [
     "Watcher",
     "evaluate",
     "load_recipe",
+    "save_gif",
     "train",
 ]
 
-__getattr__ = lazy_exports(__name__, evaluate="evaluation", load_recipe="recipes", train="training")
+__getattr__ = lazy_exports(
+    __name__, evaluate="evaluation", load_recipe="recipes", save_gif="runs.gif", train="training"
+)

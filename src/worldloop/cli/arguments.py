@@ -6,14 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
+from worldloop.envs.names import FORMS
 from worldloop.recipes.loading import split_assignment
 from worldloop.recipes.sources import ModelSource, source_of
 
-ENV_HELP = "A built-in name, path/to/file.py:Class or package.module:Class."
+ENV_HELP = f"A built-in name, path/to/file.py:Class, package.module:Class, {FORMS}."
 EnvName = Annotated[str, typer.Argument(help=ENV_HELP)]
 Options = Annotated[
     list[str] | None, typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option of the environment.")
 ]
+MaxTurns = Annotated[int | None, typer.Option(min=1, help="Replaces the environment's limit on turns.")]
+Workers = Annotated[int | None, typer.Option(min=0, help="Play in this many processes, one instance in each.")]
+Timeout = Annotated[float | None, typer.Option(min=0.001, help="Seconds that one call of the environment may take.")]
 BaseUrl = Annotated[
     str | None, typer.Option(metavar="URL", help="The OpenAI-compatible server of the model, such as http://host/v1.")
 ]

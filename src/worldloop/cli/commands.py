@@ -9,9 +9,21 @@ from typing import Annotated, Literal
 import typer
 
 from worldloop.cli import wm
-from worldloop.cli.arguments import ENV_HELP, AsJson, BaseUrl, EnvName, Options, Served, assignments, results_only
+from worldloop.cli.arguments import (
+    ENV_HELP,
+    AsJson,
+    BaseUrl,
+    EnvName,
+    MaxTurns,
+    Options,
+    Served,
+    Timeout,
+    Workers,
+    assignments,
+    results_only,
+)
 from worldloop.cli.console import errors, output, print_scores, print_table
-from worldloop.envs.handle import EnvSpec
+from worldloop.envs.handle import DEFAULT_TIMEOUT, EnvSpec
 from worldloop.errors import UsageError
 from worldloop.recipes.loading import built_in_recipes, find_recipe, load_recipe
 
@@ -67,7 +79,7 @@ def train(
 
 @app.command("eval")
 def evaluate(
-    env: Annotated[str, typer.Option(help=ENV_HELP)],
+    env: Annotated[list[str], typer.Option(help=f"{ENV_HELP} Give it several times, or as suite for all five tasks.")],
     model: Annotated[
         str, typer.Option(help="A hub id, a folder, a run or its checkpoint, a served model, expert or random.")
     ],
@@ -76,20 +88,34 @@ def evaluate(
     episodes: Annotated[int | None, typer.Option(help="By default the run's own number, or else 100.")] = None,
     split: Annotated[Literal["train", "validation", "test"], typer.Option(help="Which tasks to play.")] = "test",
     option: Options = None,
-    max_turns: Annotated[int | None, typer.Option(min=1, help="Replaces the environment's limit on turns.")] = None,
+    max_turns: MaxTurns = None,
+    actions_per_turn: Annotated[
+        int | None, typer.Option(min=1, help="Replaces its limit on a reply's actions.")
+    ] = None,
+    workers: Workers = None,
+    timeout: Timeout = None,
     agent: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="An agent setting, such as temperature=0.")
     ] = None,
+    judge: Annotated[str | None, typer.Option(help="The model that scores statements about a state in words.")] = None,
+    judge_base_url: BaseUrl = None,
+    judge_served: Served = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     out: Annotated[Path | None, typer.Option(help="A folder for the scores, the episodes and a report.")] = None,
+    gif: Annotated[Path | None, typer.Option(help="Save each environment's first episode in this GIF.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model on held-out tasks, with 95% intervals."""
     from worldloop.cli.display import Display
     from worldloop.evaluation import evaluate
+    from worldloop.runs.gif import check_name, save_gif
 
+    if gif:
+        check_name(gif)
+    if not judge and (judge_base_url or judge_served):
+        raise UsageError("the judge has no name; give it with --judge")
     with results_only(as_json), Display() as display:
-        summary = evaluate(
+        result = evaluate(
             env,
             model,
             base_url=base_url,
@@ -98,35 +124,64 @@ def evaluate(
             split=split,
             options=assignments(option),
             max_turns=max_turns,
+            actions_per_turn=actions_per_turn,
+            workers=workers,
+            timeout=timeout,
             agent=assignments(agent),
+            judge={"name": judge, "base_url": judge_base_url, **assignments(judge_served)} if judge else None,
             device=device,
             out=out,
             watcher=display,
-        ).summary()
+        )
+    summary = result.summary()
     if summary["errors"]:
         errors.print(f"{summary['errors']} episodes failed, and count as unsolved. The first: {summary['first_error']}")
     if as_json:
         print(json.dumps(summary))
-        return
-    print_scores(f"{summary['episodes']} {split} tasks", [(summary["env"], summary)])
-    _warn_unless(summary["held_out"] or split == "train")
+    else:
+        rows = [*summary["by_env"].items(), ("mean", summary)] if result.by_env else [(summary["env"], summary)]
+        print_scores(f"{summary['episodes']} {split} tasks", rows)
+        _warn_unless(summary["held_out"] or split == "train")
+        if out:
+            output.print(f"Report: {out / 'report.html'}")
+    if gif:
+        save_gif([part.episodes[0] for part in result.by_env.values() or [result]], gif)
 
 
 @app.command()
-def play(env: EnvName, seed: Annotated[int, typer.Option(help="Which task.")] = 0, option: Options = None) -> None:
+def play(
+    env: EnvName,
+    seed: Annotated[int, typer.Option(help="Which task.")] = 0,
+    option: Options = None,
+    max_turns: MaxTurns = None,
+    gif: Annotated[Path | None, typer.Option(help="Save the episode in this GIF.")] = None,
+) -> None:
     """Play an environment by hand."""
     from worldloop.cli.hand_play import play_by_hand
+    from worldloop.runs.gif import check_name, save_gif
 
-    play_by_hand(EnvSpec(env, assignments(option)), seed)
+    if gif:
+        check_name(gif)
+    episode = play_by_hand(EnvSpec(env, assignments(option), max_turns=max_turns), seed)
+    if gif:
+        save_gif(episode, gif)
 
 
 @app.command("check-env")
-def check_env(env: EnvName, option: Options = None, as_json: AsJson = False) -> None:
+def check_env(
+    env: EnvName,
+    option: Options = None,
+    seeds: Annotated[int, typer.Option(min=2, help="How many tasks to try.")] = 20,
+    workers: Workers = None,
+    timeout: Timeout = None,
+    as_json: AsJson = False,
+) -> None:
     """Check an environment against the interface."""
     from worldloop.rollout.checks import check_env
 
+    spec = EnvSpec(env, assignments(option), workers=workers or 0, timeout=timeout or DEFAULT_TIMEOUT)
     with results_only(as_json):
-        findings = asyncio.run(check_env(EnvSpec(env, assignments(option))))
+        findings = asyncio.run(check_env(spec, seeds))
     failed = [finding for finding in findings if finding.status == "fail"]
     if as_json:
         print(json.dumps({"ok": not failed, "checks": [vars(finding) for finding in findings]}))

@@ -34,12 +34,14 @@ def print_scores(heading: str, rows: Sequence[tuple[str, Mapping[str, Any]]]) ->
     def share(value: float | None) -> str:
         return "-" if value is None else f"{value:.2f}"
 
+    metrics = {row["metric"] for _, row in rows}
+    title = next(iter(metrics)) if len(metrics) == 1 else "score"
     print_table(
-        [heading, "success (95%)", "reward", "state", "prediction", "errors"],
+        [heading, f"{title} (95%)", "reward", "state", "prediction", "errors"],
         [
             [
-                name,
-                "{:.3f} ({:.2f}-{:.2f})".format(row["success_rate"], *row["success_interval"]),
+                name if row["metric"] in (title, "success", "mixed") else f"{name} ({row['metric']})",
+                "{:.3f} ({:.2f}-{:.2f})".format(row["score"], *row["score_interval"]),
                 f"{row['mean_reward']:.2f}",
                 share(row["state_accuracy"]),
                 share(row["prediction_accuracy"]),
@@ -48,7 +50,8 @@ def print_scores(heading: str, rows: Sequence[tuple[str, Mapping[str, Any]]]) ->
             for name, row in rows
         ],
     )
-    print_measures("(95%)", [(name, row["measures"]) for name, row in rows if row.get("measures")])
+    others = [(name, row["measures"]) for name, row in rows if row["measures"].keys() - metrics]
+    print_measures("(95%)", others)
 
 
 def print_measures(heading: str, columns: Sequence[tuple[str, Mapping[str, Any]]]) -> None:

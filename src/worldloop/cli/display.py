@@ -9,7 +9,7 @@ from worldloop.cli.console import errors
 from worldloop.runs.watcher import Watcher
 
 _SECONDS_BETWEEN_LINES = 15
-_FIGURES = {"success_rate": "success", "state_accuracy": "state", "prediction_accuracy": "prediction"}
+_FIGURES = {"state_accuracy": "state", "prediction_accuracy": "prediction"}
 
 
 class Display(Watcher):
@@ -47,7 +47,7 @@ class Display(Watcher):
     def row(self, row: dict[str, Any]) -> None:
         # In an sft stage the scores are the demonstrator's, and only the loss says anything about the model.
         imitating = row["kind"] == "train" and "entropy" not in row
-        shown = {"loss": "loss"} if imitating else _FIGURES
+        shown = {"loss": "loss"} if imitating else {"score": row["metric"].replace("mixed", "score"), **_FIGURES}
         figures = "  ".join(f"{label} {row[key]:.3f}" for key, label in shown.items() if row.get(key) is not None)
         figures += f"  errors {row['errors']}" if row["errors"] else ""
         if row["kind"] == "train":

@@ -8,8 +8,9 @@ from typing import Any
 
 from PIL import Image
 
-from worldloop.episode import Episode, Observation, Representation, State, Step, Turn
+from worldloop.episode import Ending, Episode, Message, Observation, Reply, Representation, State, Step, Turn
 from worldloop.reasoning.calls import written
+from worldloop.reasoning.words import Words
 from worldloop.runs.files import encode, read_lines, remove, write_text
 
 _LONGEST_SIDE = 512
@@ -23,7 +24,7 @@ class EpisodeStore:
 
     def save(self, step: int, source: str, episodes: Sequence[Episode], representation: Representation) -> None:
         if episodes:
-            lines = [encode({"step": step, "source": source, **_episode(e, representation)}) for e in episodes]
+            lines = [encode({"step": step, "source": source, **as_record(e, representation)}) for e in episodes]
             write_text(self.folder / f"step-{step:06d}-{source}.jsonl", "".join(lines))
 
     def load(self) -> list[dict[str, Any]]:
@@ -53,7 +54,7 @@ def _step_of(path: Path) -> int:
     return int(path.name.split("-")[1])
 
 
-def _episode(episode: Episode, representation: Representation) -> dict[str, Any]:
+def as_record(episode: Episode, representation: Representation) -> dict[str, Any]:
     return {
         "env": episode.env,
         "seed": episode.seed,
@@ -69,6 +70,8 @@ def _episode(episode: Episode, representation: Representation) -> dict[str, Any]
         "rules": episode.rules,
         "strategy": episode.strategy,
         "initial_state": episode.initial_state,
+        "metric": episode.metric,
+        "score": episode.score,
         "turns": [_turn(turn, representation) for turn in episode.turns],
         "last_observation": _observation(episode.last_observation or Observation()),
     }
@@ -111,3 +114,36 @@ def _image(image: Image.Image) -> dict[str, Any]:
     stored.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     stored.save(buffer, "PNG")
     return {"png": base64.b64encode(buffer.getvalue()).decode(), "size": image.size}
+
+
+def from_record(record: dict[str, Any]) -> Episode:
+    """As much as a record keeps: no tokens, states in words, and pictures only between turns."""
+    same = ("env", "seed", "task_key", "group", "instructions", "success", "error", "domain", "rules", "strategy")
+    return Episode(
+        **{key: record[key] for key in (*same, "initial_state", "metric")},
+        ending=Ending(record["ending"]),
+        history=tuple(Message(message["role"], Observation(message["text"])) for message in record["history"]),
+        tools=tuple(record["tools"]),
+        turns=tuple(map(_restored_turn, record["turns"])),
+        last_observation=_restored_observation(record["last_observation"]),
+    )
+
+
+def _restored_turn(turn: dict[str, Any]) -> Turn:
+    before, after = (None if turn[key] is None else Words(turn[key]) for key in ("state_before", "state_after"))
+    return Turn(
+        _restored_observation(turn["observation"]),
+        Reply(turn["reply"], cut=turn["cut"], version=turn["policy_version"]),
+        **{key: turn[key] for key in ("fields", "well_formed", "valid", "accuracy", "rewards")},
+        actions=tuple(turn["actions"]),
+        state_before=before,
+        state_after=after,
+        results=tuple(Step(Observation(step.pop("text")), **step) for step in map(dict, turn["results"])),
+    )
+
+
+def _restored_observation(parts: list[dict[str, Any]]) -> Observation:
+    def picture(part: dict[str, Any]) -> Image.Image:
+        return Image.open(io.BytesIO(base64.b64decode(part["png"])), formats=("PNG",)).resize(part["size"])
+
+    return Observation(*(picture(part) if "png" in part else part["text"] for part in parts))

@@ -24,6 +24,7 @@ _CONTENTS = (
     "model",
     "report.html",
     "recording",
+    "finished.jsonl",
 )
 
 
@@ -46,6 +47,7 @@ class RunFolder:
         self.summary_file = path / "summary.json"
         self.report_file = path / "report.html"
         self.comparisons_file = path / "comparisons.jsonl"
+        self.finished_file = path / "finished.jsonl"
         self.model = path / "model"
         self.initial_model = path / "checkpoints" / "initial"
         self.recording = path / "recording" / "trajectories.jsonl"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Split, Tasks
-from worldloop.evaluation import play_held_out, score_row
+from worldloop.evaluation.held_out import play_held_out, score_row
 from worldloop.models.sampler import Sampler
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.payment import Rewards

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,12 @@ from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Task, Tasks, draw
 from worldloop.episode import Ending, Episode
 from worldloop.errors import BudgetSpent, UsageError
-from worldloop.evaluation import score_row
+from worldloop.evaluation.held_out import score_row
 from worldloop.models.allocator import uncollected
 from worldloop.models.budget import TokenBudget
 from worldloop.models.network import Network
 from worldloop.models.sampler import Sampler
-from worldloop.players import open_player
+from worldloop.players import open_player, open_statement_judge
 from worldloop.recipes.schema import Recipe, Stage
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.payment import Rewards
@@ -82,8 +83,10 @@ async def _train(recipe: Recipe, run: RunFolder, watcher: Watcher) -> dict[str, 
                 return summary
             network = await prepare_network(recipe, agent, mix, pool, run)
             journal = Journal(recipe, run, watcher, started)
-            with uncollected():
-                return await Trainer(recipe, agent, network, mix, tested, pool, journal).train()
+            async with open_statement_judge(recipe.rewards.judge, run.path) as judge:
+                with uncollected():
+                    agent = replace(agent, judge=judge)
+                    return await Trainer(recipe, agent, network, mix, tested, pool, journal).train()
 
 
 class Trainer:

@@ -6,7 +6,8 @@ const isRl = (row) => "entropy" in row;
 
 // In an sft stage the training scores are the demonstrator's, so `of` leaves them out.
 const CHARTS = [
-  { title: "Success", key: "success_rate", of: isRl, share: true },
+  { title: "Success", key: "success_rate", of: isRl, only: (row) => ["success", "mixed"].includes(row.metric), share: true },
+  { title: "Score", key: "score", of: isRl, only: (row) => row.metric !== "success" },
   { title: "Stated state accuracy", key: "state_accuracy", of: isRl, share: true },
   { title: "Predicted state accuracy", key: "prediction_accuracy", of: isRl, share: true },
   { title: "Reward paid per episode", key: "reward", of: isRl },
@@ -27,9 +28,9 @@ function averaged(points) {
   return means;
 }
 
-function seriesOf(run, { key, of }) {
+function seriesOf(run, { key, of, only = () => true }) {
   const points = (keep) =>
-    run.metrics.filter((row) => row[key] != null && keep(row)).map((row) => [row.step, row[key]]);
+    run.metrics.filter((row) => row[key] != null && only(row) && keep(row)).map((row) => [row.step, row[key]]);
   return {
     line: averaged(points((row) => row.kind === "train" && of(row))),
     dots: points((row) => row.kind === "validation"),

@@ -43,6 +43,12 @@ function turnView(turn, index) {
 
 const outcome = (episode) => (episode.error ? "error" : episode.success ? "solved" : "unsolved");
 
+const isScored = (episode) => episode.metric !== "success" && !episode.error;
+
+const headline = (episode) => (isScored(episode) ? `${episode.metric} ${fixed(episode.score, 3)}` : outcome(episode));
+
+const tone = (episode) => (isScored(episode) ? "" : episode.success ? "good" : "bad");
+
 const totalReward = (episode) => sum(episode.turns.flatMap((turn) => Object.values(turn.rewards)));
 
 const episodeView = (episode) => [
@@ -54,7 +60,7 @@ const episodeView = (episode) => [
     html(
       "div",
       {},
-      html("h3", { class: episode.success ? "good" : "bad" }, `${outcome(episode)}, ${episode.ending.replace("_", " ")}`),
+      html("h3", { class: tone(episode) }, `${headline(episode)}, ${episode.ending.replace("_", " ")}`),
       pre(episode.error),
       html("div", {}, `Total reward ${signed(totalReward(episode))}`),
       html("details", {}, html("summary", {}, "Instructions"), pre(episode.instructions)),
@@ -77,6 +83,8 @@ function episodeBrowser(runs) {
   const names = [...sets.keys()];
   const set = select("set", names);
   const filter = select("outcome", ["all", "solved", "unsolved", "error"]);
+  const envs = [...new Set([...sets.values()].flat().map((episode) => episode.env))];
+  const env = select("env", ["all", ...envs]);
   const list = html("div", { class: "list" });
   const detail = html("div");
 
@@ -86,10 +94,12 @@ function episodeBrowser(runs) {
   }
 
   function refresh() {
-    const episodes = sets.get(set.value).filter((episode) => ["all", outcome(episode)].includes(filter.value));
+    const episodes = sets
+      .get(set.value)
+      .filter((episode) => ["all", outcome(episode)].includes(filter.value) && ["all", episode.env].includes(env.value));
     list.replaceChildren(
       ...episodes.map((episode) => {
-        const verdict = html("span", { class: episode.success ? "good" : "bad" }, outcome(episode));
+        const verdict = html("span", { class: tone(episode) }, headline(episode));
         const task = html("div", { class: "faint" }, `${episode.env}, seed ${episode.seed}`);
         const button = html("button", {}, verdict, ` ${signed(totalReward(episode))}`, task);
         button.addEventListener("click", () => show(episode, button));
@@ -101,10 +111,16 @@ function episodeBrowser(runs) {
   }
 
   set.value = names.findLast((name) => name.endsWith("test")) ?? names.at(-1);
-  for (const control of [set, filter]) control.addEventListener("change", refresh);
+  for (const control of [set, filter, env]) control.addEventListener("change", refresh);
   refresh();
   return [
-    html("div", { class: "controls" }, html("label", {}, "From ", set), html("label", {}, "Show ", filter)),
+    html(
+      "div",
+      { class: "controls" },
+      html("label", {}, "From ", set),
+      html("label", {}, "Show ", filter),
+      envs.length > 1 ? html("label", {}, "In ", env) : null,
+    ),
     html("div", { class: "browser" }, list, detail),
   ];
 }

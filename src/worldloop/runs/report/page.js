@@ -1,5 +1,9 @@
 function scoreRows(run) {
-  if (run.summary?.model) return [[`${run.summary.model} on ${run.summary.env}, ${run.summary.split}`, run.summary]];
+  if (run.summary?.model) {
+    const { model, env, split, by_env: parts } = run.summary;
+    const rows = parts ? [...Object.entries(parts), ["average", run.summary]] : [[env, run.summary]];
+    return rows.map(([name, row]) => [`${model} on ${name}, ${split}`, row]);
+  }
   const tests = run.summary?.tests ?? run.metrics.filter((row) => row.kind.startsWith("test"));
   return tests.flatMap((row) => {
     const name = `${row.stage}, step ${row.step}${row.kind.replace("test", "").replace("_", ", ")}`;
@@ -8,16 +12,18 @@ function scoreRows(run) {
 }
 
 function scores(runs) {
+  const metrics = new Set(runs.flatMap(scoreRows).map(([, row]) => row.metric));
+  const title = metrics.size === 1 ? [...metrics][0] : "score";
   const rows = runs.flatMap((run) =>
     scoreRows(run).map(([name, row]) => [
       `${runs.length > 1 ? `${run.name}: ` : ""}${name}${row.held_out === false ? " (not held out)" : ""}`,
-      html("strong", {}, fixed(row.success_rate, 3)),
-      row.success_interval.map((bound) => fixed(bound)).join(" to "),
+      [html("strong", {}, fixed(row.score, 3)), row.metric === title || row.metric === "mixed" ? "" : ` ${row.metric}`],
+      row.score_interval.map((bound) => fixed(bound)).join(" to "),
       ...[row.mean_reward, row.state_accuracy, row.prediction_accuracy, row.well_formed].map((value) => fixed(value)),
       ...[row.episodes, row.errors].map(String),
     ]),
   );
-  const headings = ["", "success", "95% interval", "task reward", "stated state", "predicted state", "well formed"];
+  const headings = ["", title, "95% interval", "task reward", "stated state", "predicted state", "well formed"];
   const measured = (run) => scoreRows(run).map(([name, row]) => [name, row.measures ?? {}]);
   return [
     ...(rows.length ? [html("div", { class: "card" }, table([...headings, "episodes", "errors"], rows))] : []),

@@ -16,12 +16,12 @@ from worldloop.recipes.sources import ModelSource
 from worldloop.rollout.agent import Agent
 from worldloop.runs.files import encode, remove, write_text
 from worldloop.runs.folder import RunFolder
+from worldloop.runs.kept import KeptResults, identity
 from worldloop.runs.report import write_report
 from worldloop.runs.watcher import Watcher
 from worldloop.worldmodel.benchmark.drift import drift
 from worldloop.worldmodel.benchmark.judging import judged, without_verdict
 from worldloop.worldmodel.benchmark.predicting import Answer, Predictor
-from worldloop.worldmodel.benchmark.progress import Progress, identity
 from worldloop.worldmodel.benchmark.rows import Benchmark, Row, read_benchmark, trajectories_in, write_rows
 from worldloop.worldmodel.benchmark.tally import scored, tally
 from worldloop.worldmodel.judge import open_judge
@@ -74,7 +74,7 @@ def bench(
 async def _score(
     benchmark: Benchmark, settings: BenchSettings, style: Style, run: RunFolder, watcher: Watcher
 ) -> dict[str, Any]:
-    rows, progress, depths = benchmark.rows, Progress(run.path / "progress.jsonl"), None
+    rows, progress, depths = benchmark.rows, KeptResults(run.path / "progress.jsonl"), None
     if source := settings.model:
         trajectories = benchmark.trajectories or (trajectories_in(rows) if settings.drift else [])
         async with open_model(source, run.path) as model:

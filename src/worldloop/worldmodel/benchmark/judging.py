@@ -6,9 +6,9 @@ from typing import Any
 
 from worldloop.errors import ModelError
 from worldloop.rollout.play import all_of
+from worldloop.runs.kept import KeptResults, identity, key_of
 from worldloop.runs.watcher import Watcher
 from worldloop.worldmodel.benchmark.predicting import Answer
-from worldloop.worldmodel.benchmark.progress import Progress, identity, key_of
 from worldloop.worldmodel.benchmark.rows import Row
 from worldloop.worldmodel.judge import DIMENSIONS, Judge
 
@@ -18,7 +18,7 @@ VERDICT_FIELDS = (
 )
 
 
-async def judged(rows: Sequence[Row], judge: Judge, progress: Progress, watcher: Watcher) -> list[Row]:
+async def judged(rows: Sequence[Row], judge: Judge, progress: KeptResults, watcher: Watcher) -> list[Row]:
     name = identity(judge.settings)
 
     async def verdict_on(row: Row) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from worldloop.models.base import Model
 from worldloop.reasoning.predictions import read_prediction
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play
+from worldloop.runs.kept import KeptResults, key_of
 from worldloop.runs.watcher import Watcher
-from worldloop.worldmodel.benchmark.progress import Progress, key_of
 from worldloop.worldmodel.questions import Question
 
 
@@ -56,7 +56,7 @@ class Predictor:
     model: Model
     name: str
     agent: Agent
-    progress: Progress
+    progress: KeptResults
     watcher: Watcher
 
     async def answer(self, questions: Sequence[Question], activity: str) -> list[Answer]:

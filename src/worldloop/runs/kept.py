@@ -1,4 +1,4 @@
-"""Results that a benchmark has so far, so that it resumes after a kill."""
+"""Results that a benchmark or an evaluation has so far, so that it resumes after a kill."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ from worldloop.recipes.sources import ModelSource
 from worldloop.runs.files import encode, read_lines, write_text, writing
 
 
-class Progress:
+class KeptResults:
     """A result's key covers all that it depends on, so that another model's or another row's is never reused."""
 
     def __init__(self, path: Path) -> None:

@@ -1,0 +1,52 @@
+"""The episodes that an evaluation has finished, kept until all of them are in."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from worldloop.envs.handle import EnvSpec
+from worldloop.envs.loading import source_file
+from worldloop.envs.tasks import Task
+from worldloop.episode import Ending, Episode, Representation
+from worldloop.runs.episodes import as_record, from_record
+from worldloop.runs.files import remove
+from worldloop.runs.kept import KeptResults, key_of
+
+
+@dataclass(frozen=True)
+class Kept:
+    """One environment's, under the `conditions` that they were played in. A failed episode is never kept."""
+
+    results: KeptResults
+    conditions: str
+    representation: Representation
+
+    def get(self, task: Task) -> Episode | None:
+        record = self.results.get(key_of(self.conditions, task.seed, task.group))
+        return from_record(record) if record else None
+
+    def put(self, episode: Episode) -> None:
+        if episode.ending is not Ending.FAILED:
+            self.results.put(
+                key_of(self.conditions, episode.seed, episode.group), as_record(episode, self.representation)
+            )
+
+
+class Finished:
+    """With no file, it keeps nothing."""
+
+    def __init__(self, path: Path | None, representation: Representation) -> None:
+        self._path, self._representation = path, representation
+        self._results: KeptResults | None = None
+
+    def of(self, spec: EnvSpec, *conditions: Any) -> Kept | None:
+        if self._path is None:
+            return None
+        self._results = self._results or KeptResults(self._path)
+        edited = file.stat().st_mtime_ns if (file := source_file(spec.name)) else None
+        env = [spec.name, spec.label, repr(sorted(spec.options.items())), spec.max_turns, spec.actions_per_turn, edited]
+        return Kept(self._results, key_of(env, *conditions), self._representation)
+
+    def forget(self) -> None:
+        if self._path:
+            remove(self._path)

@@ -1,0 +1,73 @@
+"""Episodes as an animation."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+from worldloop.episode import SUCCESS, Episode, Observation
+from worldloop.errors import UsageError
+from worldloop.runs.files import atomically
+
+_SIDE = 320
+_LINE, _LINES, _CHARACTER = 16, 2, 6.5
+_STEP_MS, _PAUSE_MS = 600, 1600
+
+
+@dataclass(frozen=True)
+class _Frame:
+    pictures: Sequence[Image.Image]
+    caption: str
+    milliseconds: int
+
+
+def check_name(path: Path) -> None:
+    if path.is_dir() or path.suffix.lower() != ".gif":
+        raise UsageError(f"{path} is not the name of a GIF file; give one such as episode.gif")
+
+
+def save_gif(episodes: Episode | Sequence[Episode], path: str | Path) -> None:
+    """A frame for each action, with the action under it. Several episodes follow one another."""
+    check_name(path := Path(path))
+    frames = [
+        frame for episode in ([episodes] if isinstance(episodes, Episode) else episodes) for frame in _frames(episode)
+    ]
+    if not (frames := [frame for frame in frames if frame.pictures]):
+        raise UsageError(f"{path} is not written, since the environment shows no pictures")
+    rows = [[_scaled(picture) for picture in frame.pictures] for frame in frames]
+    size = max(_SIDE, *(sum(picture.width for picture in row) for row in rows)), _SIDE + _LINE * _LINES + 8
+    first, *rest = (_drawn(row, frame.caption, size) for row, frame in zip(rows, frames, strict=True))
+    with atomically(path) as partial:
+        durations = [frame.milliseconds for frame in frames]
+        first.save(partial, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+
+
+def _frames(episode: Episode) -> Iterator[_Frame]:
+    first, *later = (*(turn.observation for turn in episode.turns), episode.last_observation or Observation())
+    yield _Frame(first.images, first.text.partition("\n")[0] or episode.env, _PAUSE_MS)
+    for number, (turn, after) in enumerate(zip(episode.turns, later, strict=True), start=1):
+        seen = [*(step.observation for step in turn.results[:-1]), after]
+        for action, observation in zip(turn.actions or ["no action"], seen, strict=True):
+            yield _Frame(observation.images, f"Turn {number}: {action}", _STEP_MS)
+    verdict = "Solved" if episode.success else "Not solved"
+    verdict = verdict if episode.metric == SUCCESS else f"{episode.metric.capitalize()} {episode.score:.3f}"
+    yield _Frame([first, *later][-1].images, f"{verdict}. Reward {episode.reward:.3g}.", _PAUSE_MS)
+
+
+def _scaled(picture: Image.Image) -> Image.Image:
+    size = max(round(picture.width * _SIDE / picture.height), 1), _SIDE
+    return picture.resize(size, Image.Resampling.NEAREST if picture.height < _SIDE / 2 else Image.Resampling.LANCZOS)
+
+
+def _drawn(pictures: Sequence[Image.Image], caption: str, size: tuple[int, int]) -> Image.Image:
+    canvas, left = Image.new("RGB", size, "white"), (size[0] - sum(picture.width for picture in pictures)) // 2
+    for picture in pictures:
+        canvas.paste(picture, (left, 0))
+        left += picture.width
+    printable = caption[:400].encode(errors="replace").decode()
+    lines = textwrap.wrap(printable, int(size[0] / _CHARACTER), max_lines=_LINES, placeholder="...")
+    for index, line in enumerate(lines):
+        ImageDraw.Draw(canvas).text((6, _SIDE + 4 + _LINE * index), line, "black", ImageFont.load_default(13))
+    return canvas
