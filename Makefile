@@ -11,6 +11,7 @@ demo: $(INSTALLED)
 	$(BIN)/worldloop train demo --out $(OUT)
 
 test: $(INSTALLED)
+	$(BIN)/python -m tests.system_packages
 	$(BIN)/pytest
 
 lint: $(INSTALLED)

@@ -1,10 +1,15 @@
+import io
 import logging
+import os
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.system_packages import is_missing
 from tests.tiny_models import SMOLVLM, SMOLVLM_128_PIXELS, load, save_tiny
+from worldloop.cli import main
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -13,6 +18,9 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    for (package,) in (marker.args for marker in item.iter_markers("needs")):
+        if is_missing(package):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs: sudo apt-get install {package}")
 
 
 @pytest.fixture(autouse=True)
@@ -44,3 +52,15 @@ def network(tiny_folder):
         return load(tiny_folder(name), **settings)
 
     return make
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    def run(*arguments, keys=""):
+        monkeypatch.setattr(sys, "argv", ["worldloop", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(keys))
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -25,6 +25,11 @@ def noise(seed, height=64, width=64):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
 
 
+def same_pixels(target, drawing):
+    """A scorer for `svg` that needs no model."""
+    return (np.asarray(target) == np.asarray(drawing)).all(2).mean()
+
+
 class GuessTheNumber(Env):
     instructions = "I hold a number from 1 to 20. Guess it."
 

@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import subprocess
@@ -8,25 +7,12 @@ import pytest
 
 from tests.games import Doors
 from tests.quick_runs import QUICK
-from worldloop.cli import main
 
 
 class Chatty(Doors):
     def reset(self, seed):
         print("pygame says hello")
         return super().reset(seed)
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch):
-    def run(*arguments, keys=""):
-        monkeypatch.setattr(sys, "argv", ["worldloop", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(keys))
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_eval_json_is_one_object_whatever_the_environment_prints(cli):
@@ -73,10 +59,14 @@ def test_a_recipe_prints_as_valid_json_on_an_ascii_terminal(tmp_path):
 def test_list_names_everything_and_prints_a_recipe(cli):
     listed = json.loads(cli("list", "--json")[1])
     assert list(listed["recipes"]) == [
-        *("agentworld-sim", "demo", "demo-sim", "frozenlake-smolvlm"),
-        *("sokoban-nano", "vagen-base", "vagen-full", "wm-terminal"),
+        *("agentworld-sim", "demo", "demo-sim", "frozenlake-smolvlm", "navigation-nano", "sokoban-nano"),
+        *("vagen-base", "vagen-frozenlake", "vagen-full", "vagen-manipulation", "vagen-navigation"),
+        *("vagen-sokoban", "vagen-svg", "wm-terminal"),
     ]
-    assert list(listed["environments"]) == ["frozenlake", "sokoban", "terminal", "next_observation", "simulator"]
+    assert list(listed["environments"]) == [
+        *("frozenlake", "sokoban", "navigation", "manipulation", "svg"),
+        *("terminal", "next_observation", "simulator"),
+    ]
     assert {"grpo", "gspo"} <= listed["algorithms"].keys()
     assert "model: nano" in cli("list", "demo")[1]
 

@@ -1,7 +1,5 @@
 import asyncio
 import json
-import os
-import shutil
 import signal
 import socket
 import time
@@ -15,7 +13,7 @@ from worldloop.envs.handle import EnvSpec
 from worldloop.envs.terminal import Terminal
 from worldloop.rollout.checks import check_env
 
-pytestmark = pytest.mark.skipif(not shutil.which("bwrap") and not os.environ.get("CI"), reason="needs bubblewrap")
+pytestmark = pytest.mark.needs("bubblewrap")
 
 
 @pytest.fixture

@@ -143,3 +143,40 @@ def test_only_step_counts_memory_and_logging_may_change():
     changes = changes_between(load_recipe("demo"), load_recipe("demo", overrides))
     assert len(changes) == 5
     assert [change.key for change in changes if not change.allowed] == ["seed", "stages.1.lr"]
+
+
+def test_a_recipe_extends_another_section_by_section(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: demo\nmodel: {nano: {width: 64}}\nagent: {max_tokens: 7}")
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml\nenvs: [sokoban]\nagent: {top_k: 3}")
+    recipe = load_recipe(tmp_path / "mine.yaml", ["stages.rl.steps=1"])
+    assert (recipe.model.name, recipe.model.nano.width, recipe.envs[0].options) == ("nano", 64, {})
+    assert (recipe.agent.context, recipe.agent.max_tokens, recipe.agent.top_k, recipe.stages[1].steps) == (
+        "turn",
+        7,
+        3,
+        1,
+    )
+
+
+@pytest.mark.parametrize(
+    ("base", "cause"),
+    [
+        ("extends: mine.yaml", "base.yaml:1: extends leads in a circle"),
+        ("extends: demmo", 'base.yaml:1: no recipe or file is named "demmo"'),
+        ("extends: demo\nagent: {top_k: 0}", "base.yaml:2: agent.top_k must be"),
+    ],
+)
+def test_a_mistake_in_an_extended_recipe_names_that_file(base, cause, tmp_path):
+    (tmp_path / "base.yaml").write_text(base)
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml")
+    with pytest.raises(UsageError, match=cause):
+        load_recipe(tmp_path / "mine.yaml")
+
+
+def test_each_task_has_a_recipe_with_the_published_settings():
+    tokens = {"sokoban": 200, "frozenlake": 200, "navigation": 256, "manipulation": 200, "svg": 750}
+    for task, count in tokens.items():
+        recipe = load_recipe(f"vagen-{task}")
+        (stage,) = recipe.stages
+        assert (recipe.envs[0].name, recipe.agent.max_tokens, stage.steps, stage.tasks) == (task, count, 300, 128)
+        assert (stage.algorithm.name, recipe.rewards.state) == ("bi_level_ppo", 0 if task == "svg" else 0.5)

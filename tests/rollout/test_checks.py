@@ -1,9 +1,11 @@
 import asyncio
 import random
+from dataclasses import replace
 
 import pytest
 
 from tests.games import Doors, GuessTheNumber, spec
+from tests.unruly import OneDisplay
 from worldloop import Observation, State
 from worldloop.rollout.checks import check_env
 
@@ -54,8 +56,41 @@ class Shared(Doors):
         return super().step(action)
 
 
-def statuses(env):
-    return {finding.check: finding.status for finding in asyncio.run(check_env(spec(env)))}
+class QuitsForAll(Doors):
+    def __init__(self):
+        super().__init__()
+        QuitsForAll.running = True
+
+    def step(self, action):
+        return super().step(action if QuitsForAll.running else "nothing")
+
+    def close(self):
+        QuitsForAll.running = False
+
+
+@pytest.fixture(autouse=True)
+def _no_window(monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setenv("SDL_NO_SIGNAL_HANDLERS", "1")
+
+
+def statuses(env, seeds=20, **limits):
+    return {finding.check: finding.status for finding in asyncio.run(check_env(replace(spec(env), **limits), seeds))}
+
+
+def test_workers_part_instances_that_would_share_a_display():
+    assert statuses(OneDisplay, 3, workers=2)["independent"] == "ok"
+
+
+def test_an_environment_with_one_instance_is_checked_without_a_second():
+    found = statuses("frozenlake", 3, workers=1)
+    assert (found["repeatable"], found["independent"], found["expert"]) == ("ok", "note", "ok")
+
+
+@pytest.mark.needs("libosmesa6")
+@pytest.mark.parametrize("env", ["navigation", "manipulation"])
+def test_the_mujoco_environments_pass_every_check(env):
+    assert set(statuses(env, 4, options={"size": 32}).values()) == {"ok"}
 
 
 @pytest.mark.parametrize("env", ["frozenlake", "sokoban", "examples/key_and_door.py:KeyAndDoor"])
@@ -71,7 +106,9 @@ def test_what_is_optional_is_only_noted():
     ("env", "check"),
     [
         (IgnoresItsSeed, "repeatable"),
-        (Shared, "repeatable"),
+        (Shared, "independent"),
+        (OneDisplay, "independent"),
+        (QuitsForAll, "independent"),
         (Fragile, "bad actions"),
         (LiveState, "state"),
         (OneKey, "held out"),

@@ -1,19 +1,20 @@
 """The report, in a real browser."""
 
 import json
-import os
-import shutil
 from dataclasses import asdict, replace
 
 import pytest
 
 from tests.games import Says, run_episodes, spec
+from tests.system_packages import chromium
 from worldloop import UsageError
 from worldloop.rollout.scores import score
 from worldloop.rollout.scripted import SCRIPTED
 from worldloop.runs.folder import RunFolder
 from worldloop.runs.report import write_report
 from worldloop.worldmodel import BenchSettings, bench
+
+pytestmark = pytest.mark.needs("chromium")
 
 HOSTILE = "</script><img src=x onerror=\"document.title='owned'\"><!-- {{ 7 * 7 }} & <b>bold"
 REPLY = (
@@ -41,14 +42,11 @@ def run(tmp_path):
 
 @pytest.fixture
 def page(run):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not chromium and not os.environ.get("CI"):
-        pytest.skip("needs Chromium: apt-get install chromium")
     from playwright.sync_api import sync_playwright
 
     write_report([run], run.report_file)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
+        browser = playwright.chromium.launch(executable_path=chromium())
         page, problems = browser.new_page(), []
         page.on("pageerror", problems.append)
         page.on("console", lambda message: problems.append(message.text))

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from tests.scripted_server import ScriptedServer, in_turn
 from tests.worldmodel.logs import about, last, screen, shell, typing, verdict
 from worldloop.errors import ModelError
+from worldloop.models.verdicts import read_verdict
 from worldloop.reasoning.predictions import read_prediction
 from worldloop.rollout.scores import clustered_measure
-from worldloop.worldmodel.judge import open_judge, read_verdict
+from worldloop.worldmodel.judge import DIMENSIONS, open_judge
 from worldloop.worldmodel.matching import holds_output, match
 from worldloop.worldmodel.settings import JudgeSettings
 from worldloop.worldmodel.task import measure
@@ -120,9 +121,14 @@ def test_intervals_widen_when_rows_of_a_trajectory_agree():
 def test_verdicts_are_read_as_judges_write_them():
     scores = '"Format": "4/5", "Factuality": 3, "CONSISTENCY": "5", "realism": 2.5, "quality": 1,'
     sloppy = '{"Strengths": ["a",], "Scores": {' + scores + "},}"
-    assert read_verdict(f"I was shown {verdict(5)}, but: <Final_Evaluation>```json\n{sloppy}\n```").total == 3.1
+    assert (
+        read_verdict(
+            f"I was shown {verdict(5)}, but: <Final_Evaluation>```json\n{sloppy}\n```", DIMENSIONS, (1, 5)
+        ).total
+        == 3.1
+    )
     for broken in (verdict(5).replace('"realism"', '"other"'), verdict(6), verdict(0), verdict(True), "5", "[" * 9999):
-        assert read_verdict(broken) is None
+        assert read_verdict(broken, DIMENSIONS, (1, 5)) is None
 
 
 def grade(script, prediction, **settings):
