@@ -19,6 +19,7 @@ SECTIONS = {
     "Each of `envs`": schema.EnvSettings,
     "`agent`": schema.AgentSettings,
     "`rewards`": schema.RewardSettings,
+    "`rewards.judge`": schema.StatementJudgeSettings,
     "Each of `stages`": schema.Stage,
     "A stage's `algorithm`": schema.AlgorithmSettings,
     "A stage's `teacher`": schema.TeacherSettings,
