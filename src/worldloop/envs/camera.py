@@ -71,7 +71,10 @@ class _Studio:
         with self.gl.as_current():
             if (look, size) not in self.settings:
                 model.vis.global_.offwidth = model.vis.global_.offheight = size
-                self.settings[look, size] = mujoco.MjvScene(model, _MOST_GEOMS), mujoco.MjrContext(model, 50)
+                try:
+                    self.settings[look, size] = mujoco.MjvScene(model, _MOST_GEOMS), mujoco.MjrContext(model, 50)
+                except mujoco.FatalError as error:
+                    raise _cannot_render(error) from None
             scene, context = self.settings[look, size]
             mujoco.mjv_updateScene(model, data, mujoco.MjvOption(), None, camera, mujoco.mjtCatBit.mjCAT_ALL, scene)
             mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)

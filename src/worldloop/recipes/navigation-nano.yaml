@@ -27,15 +27,16 @@ stages:
     warmup: 3
     lr_decay: 0.7
   - kind: rl
-    steps: 60
+    steps: 80
     tasks: 64
     minibatch: 16
-    lr: 6e-4
+    epochs: 2
+    lr: 1e-3
     warmup: 3
     lr_decay: 0.5
-    algorithm: {name: bi_level_ppo, gamma_turn: 0.9, kl: 0.02, kl_in: loss}
+    algorithm: {name: bi_level_ppo, gamma_turn: 0.98, kl: 0.01, kl_in: loss}
 evaluation:
   episodes: 300
   untrained: false
-  every: 20
+  every: 50
   validation_episodes: 100
