@@ -103,6 +103,17 @@ def test_only_failed_episodes_are_tried_again_and_only_under_the_same_settings(t
     assert failures() == 0 and not (tmp_path / "finished.jsonl").exists()
 
 
+def test_the_scores_of_something_else_are_never_replaced(tmp_path):
+    evaluate("sokoban", "expert", episodes=1, out=tmp_path)
+    with pytest.raises(UsageError, match="holds the scores of expert on sokoban"):
+        evaluate("sokoban", "random", episodes=1, out=tmp_path)
+
+
+def test_what_a_c_library_prints_stays_out_of_the_json():
+    arguments = ["eval", "--env", "tests.unruly:Unruly", "--model", "expert", "--json"]
+    assert json.loads(subprocess.check_output([sys.executable, "-m", "worldloop", *arguments]))["success_rate"] == 1
+
+
 def test_a_gif_has_a_frame_for_each_action_between_the_start_and_the_verdict(cli, tmp_path):
     (episode,) = evaluate("sokoban", "expert", episodes=1).episodes
     save_gif(episode, tmp_path / "one.gif")

@@ -19,7 +19,7 @@ class Unruly(Env):
 
     def reset(self, seed):
         self.due, self.instructions = self.fault if seed == 2 else None, str(os.getpid())
-        print("this must not reach the pipe")
+        ctypes.CDLL(None).puts(b"this must not reach the pipe")
         if self.due == "spin":
             self.instructions += f" {subprocess.Popen(['sleep', '600']).pid}"
         return Observation("Go.")

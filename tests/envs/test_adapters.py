@@ -5,6 +5,9 @@ import json
 import os
 import random
 import signal
+import subprocess
+import sys
+import time
 from dataclasses import replace
 
 import gymnasium
@@ -19,6 +22,7 @@ from worldloop import Ending, UsageError, evaluate, load_recipe, train
 from worldloop.envs.adapters import openenv, vagen_server
 from worldloop.envs.adapters.action_schema import ActionSchema
 from worldloop.envs.adapters.base import read_seeds
+from worldloop.envs.adapters.gym_games import known_game
 from worldloop.envs.adapters.vagen import interleave
 from worldloop.envs.pool import EnvPool
 from worldloop.episode import Reply
@@ -86,7 +90,20 @@ def test_a_gym_time_limit_is_a_truncation_and_text_marks_what_colour_showed():
     game = spec("gym:FrozenLake-v1", view="text", config={"is_slippery": False, "max_episode_steps": 2})
     (episode,) = run_episodes(answers("left"), game, strategy="no_think")
     assert (episode.ending, episode.success) == (Ending.TRUNCATED, False)
-    assert episode.turns[0].observation.text.startswith("[S]FFF")
+    assert episode.turns[0].observation.text == 'SFFF\nFHFH\nFFFH\nHFFG\nyou: "S" at line 1, character 1'
+
+
+def test_a_text_view_names_what_only_colours_or_order_told_apart():
+    game = gymnasium.make("Taxi-v4", render_mode="ansi").unwrapped
+    game.reset(seed=0)
+    game.s = game.encode(0, 0, 0, 3)  # the taxi is on its passenger at R, who wants to go to B
+    assert set(known_game("Taxi-v4").board(game.render()).splitlines()[-3:]) == {
+        'empty taxi: "R" at line 2, character 2',
+        'passenger: "R" at line 2, character 2',
+        'destination: "B" at line 6, character 8',
+    }
+    (episode,) = run_episodes(answers("stick"), spec("gym:Blackjack-v1", view="text"), strategy="no_think")
+    assert episode.turns[0].observation.text == "your sum: 11, dealer's card: 10, usable ace: 0"
 
 
 class Offset(gymnasium.Env):
@@ -113,6 +130,8 @@ def test_a_game_with_no_renderer_shows_its_observation_and_may_number_its_action
         ("gym:CliffWalkin-v1", {}, "CliffWalking"),
         ("gym:CliffWalking-v1", {"actions": ["a", "b"]}, "4 different names"),
         ("gym:CliffWalking-v1", {"veiw": "text"}, 'did you mean "view"'),
+        ("CartPole-v1", {}, 'did you mean "gym:CartPole-v1"'),
+        ("vagen:127.0.0.1:1", {}, "begins with http://"),
         ("gym:", {}, "names no environment"),
         ("openenv:file.py:Class", {}, "names no environment"),
         ("http://127.0.0.1:1", {}, "begins with its protocol"),
@@ -149,6 +168,19 @@ def test_a_server_shows_the_same_pixels_as_its_class_and_its_sessions_are_closed
     for one, other in zip(local, remote, strict=True):
         assert one.last_observation.fingerprint() == other.last_observation.fingerprint()
     assert httpx2.get(f"{lamps.url}/health").json()["sessions"] == []
+
+
+def test_a_terminated_evaluation_gives_its_sessions_back(lamps):
+    def sessions():
+        return httpx2.get(f"{lamps.url}/health").json()["sessions"]
+
+    arguments = ["--env", f"vagen:{lamps.url}", "--model", "random", "-o", "actions=[red]", "--episodes", "5000"]
+    with subprocess.Popen([sys.executable, "-m", "worldloop", "eval", *arguments]) as job:
+        while len(sessions()) < 3:
+            assert job.poll() is None
+        time.sleep(2)  # until the server has turned the others away
+        job.terminate()
+    assert (job.returncode, sessions()) == (143, [])
 
 
 def test_seed_lists_are_kept_in_their_order():
@@ -218,6 +250,7 @@ def test_an_action_outside_an_openenv_schema_is_the_agents_mistake(names):
     wrong = answers("north", '{"direction": "east", "fly": 1}')
     (episode,) = run_episodes(wrong, replace(spec(names["openenv"]), max_turns=2), strategy="no_think")
     assert episode.error is None and [turn.valid for turn in episode.turns] == [False, False]
+    assert "direction: Input should be 'west' or 'east'" in episode.turns[1].observation.text
 
 
 def test_two_sets_of_options_take_turns_at_one_connection(names):

@@ -42,6 +42,10 @@ def draw(*texts):
     return asyncio.run(run())
 
 
+def seven(target, drawing):
+    return 7
+
+
 def says(*drawings):
     return Says(*(f"<answer>{drawing}</answer>" for drawing in drawings))
 
@@ -49,6 +53,10 @@ def says(*drawings):
 def test_svg_as_models_and_editors_write_it_draws_the_same_picture():
     drawings = draw(
         HALF,
+        f"I will use an <svg> element. A draft: {BLANK} And the result: {HALF}",
+        HALF.replace("<rect", "<switch><foreignObject><p/></foreignObject><rect").replace("</svg>", "</switch></svg>"),
+        '<svg:svg xmlns:svg="http://www.w3.org/2000/svg" viewBox="0 0 2 2">'
+        '<svg:rect width="1" height="2" fill="red"/></svg:svg>',
         f"Here it is:\n```xml\n<?xml version='1.0' encoding='UTF-16'?>\n{HALF}\n```",
         '<svg width="2mm" height="2mm"><!-- a --><rect width="50%" height="100%" fill="red"/></svg>',
         '<svg viewBox="0 0 2 2" width="1e9" height="9"><defs><path id="a" d="M0 0h1v2H0"/></defs>'
@@ -59,7 +67,7 @@ def test_svg_as_models_and_editors_write_it_draws_the_same_picture():
     )
     expected = np.full((32, 32, 3), 255)
     expected[:, :16, 1:] = 0
-    assert [(np.asarray(drawing.picture) == expected).all() for drawing in drawings] == [True] * 5
+    assert [(np.asarray(drawing.picture) == expected).all() for drawing in drawings] == [True] * 8
 
 
 def test_text_is_drawn_whatever_font_it_asks_for():
@@ -80,12 +88,12 @@ def test_a_drawing_can_show_no_file_and_no_bitmap(tmp_path):
         f'<filter id="f"><feImage href="{data}"/></filter><rect {size} filter="url(#f)"/>',
         f'<use href="{tmp_path}/target.svg#a"/>',
         f'<pattern id="p" {size}><a><image {size} href="{data}"/></a></pattern><rect {size} fill="url(#p)"/>',
-        f'<foreignObject {size}><img src="{file}"/></foreignObject>',
     ]
     entities = [f'<!ENTITY e SYSTEM "{tmp_path}/target.svg">', f"<!ENTITY e '&#60;image {size} href=\"{data}\"/>'>"]
     documents = [f'<svg viewBox="0 0 8 8">{body}</svg>' for body in bodies]
     documents += [f'<!DOCTYPE svg [{entity}]><svg viewBox="0 0 8 8">&e;</svg>' for entity in entities]
-    *refusals, styled = draw(*documents, f'<svg><style>@import "{tmp_path}/red.css";</style><rect {size}/></svg>')
+    ignored = f'<style>@import "{tmp_path}/red.css";</style><foreignObject {size}><img src="{file}"/></foreignObject>'
+    *refusals, styled = draw(*documents, f"<svg><rect {size}/>{ignored}</svg>")
     assert all(isinstance(refusal, str) for refusal in refusals) and "<image> is not allowed" in refusals[0]
     assert styled.picture.getpixel((2, 2)) == (0, 0, 0)
 
@@ -121,6 +129,12 @@ def test_each_turn_is_paid_and_the_last_drawing_is_the_score():
     (silent,) = run_episodes(Says("no answer"), game, strategy="no_think")
     scores = score([revised, spoiled, silent])
     assert (scores.metric, scores.score) == ("similarity", pytest.approx(1 / 3))
+
+
+def test_a_pasted_drawing_of_several_lines_is_one_turn(cli):
+    keys = icon(0).replace("><", ">\n<") + "\n"
+    code, out, _ = cli("play", "svg", "-o", "scorers={'tests.games:same_pixels': 1}", keys=keys)
+    assert code == 0 and "The similarity is 1.000" in out and "[picture: " in out
 
 
 def test_it_passes_its_checks():
@@ -186,9 +200,10 @@ def test_a_dataset_keeps_its_own_splits(tmp_path, monkeypatch):
         ({"folder": "tests/envs"}, "holds no SVG"),
         ({"scorers": {"dinoo": 1}}, 'did you mean "dino"'),
         ({"scorers": "dino"}, "names with weights"),
+        ({"scorers": {f"{__file__}:seven": 1}}, "the score of seven must be a number from 0"),
         ({"fodler": "x"}, 'did you mean "folder"'),
     ],
 )
 def test_a_mistake_names_its_cause(options, cause):
     with pytest.raises(UsageError, match=cause):
-        evaluate("svg", "expert", options=options)
+        evaluate("svg", "expert", options=options, episodes=1)

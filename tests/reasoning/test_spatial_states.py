@@ -33,6 +33,14 @@ def fridge_at(bearing):
         ("The fridge is front-left", True),
         ('{"target": {"name": "fridge", "direction": "left"}, "sofa": {"direction": "right"}}', True),
         ("The fridge is on the left, right behind the sofa.", True),
+        ("The fridge is to the left, with a plant ahead.", True),
+        ("There is a plant on the right and the fridge is on the left.", True),
+        ("- fridge\n  - direction: left\n  - distance: 4 m\n- sofa\n  - direction: right", True),
+        ("The fridge is on the left of the image, in front of a window, to the right of the sofa.", True),
+        ("The fridge is behind the sofa, to my left.", True),
+        ("I see the fridge, and a rug is on the left.", False),
+        ("The fridge is ahead with 3 m left to go.", False),
+        ("The fridge is in the center of the image.", False),
         ("The fridge is ahead.", False),
         ("I am facing the fridge.", False),
         ("The sofa is on the left and the fridge is on the right.", False),
@@ -48,6 +56,11 @@ def fridge_at(bearing):
 )
 def test_a_statement_is_right_when_it_has_the_targets_direction(statement, right):
     assert fridge_at(70).score(statement, "natural") == right
+
+
+@pytest.mark.parametrize("statement", ["I am facing the fridge.", "The fridge is in the center of the image."])
+def test_ahead_has_other_wordings(statement):
+    assert fridge_at(-5).score(statement, "natural") == 1
 
 
 def test_ahead_reaches_45_degrees_to_each_side():
@@ -86,6 +99,9 @@ def test_the_truth_scores_1_and_the_guide_gives_nothing_away(bearing, representa
         ("The red cube stands beside the green cube, at (100, -50, 20). Green: (-80,0,20)", 1),
         ("red cube: (-80, 0, 20); green cube: (100, -50, 20)", 0),
         ("red: (100, -50, 20), (-80, 0, 20); green: (100, -50, 20), (-80, 0, 20)", 2 / 3),
+        ("(100, -50, 20) is the red cube, and (-80, 0, 20) the green one.", 1),
+        ("(100, -50, 20): red cube\n(-80, 0, 20): green cube", 1),
+        ("At (100, -50, 20) there is a red cube. The green cube is not at (-80, 0, 20).", 2 / 3),
         ("(100, -50, 20), (-80, 0, 20)", 0),
         ("1 " * 3999, 0),
     ],

@@ -162,6 +162,7 @@ def test_a_recipe_extends_another_section_by_section(tmp_path):
     ("base", "cause"),
     [
         ("extends: mine.yaml", "base.yaml:1: extends leads in a circle"),
+        ("extends: demo\nstages: [{kind: rl, steps: 2}]", 'base.yaml:2: "stages.0.lr" is missing'),
         ("extends: demmo", 'base.yaml:1: no recipe or file is named "demmo"'),
         ("extends: demo\nagent: {top_k: 0}", "base.yaml:2: agent.top_k must be"),
     ],
@@ -171,6 +172,13 @@ def test_a_mistake_in_an_extended_recipe_names_that_file(base, cause, tmp_path):
     (tmp_path / "mine.yaml").write_text("extends: base.yaml")
     with pytest.raises(UsageError, match=cause):
         load_recipe(tmp_path / "mine.yaml")
+
+
+def test_an_extended_recipe_keeps_the_files_beside_it(tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"extends: {Path('examples/key_and_door.yaml').resolve()}")
+    assert (
+        load_recipe(tmp_path / "mine.yaml").envs[0].name == f"{Path('examples/key_and_door.py').resolve()}:KeyAndDoor"
+    )
 
 
 def test_each_task_has_a_recipe_with_the_published_settings():

@@ -28,7 +28,7 @@ def verdict(agreement):
     return f'Well. <final_evaluation>{{"scores": {{"agreement": {agreement}}}}}</final_evaluation>'
 
 
-def judged(reply, judge_script):
+def judged(reply, judge_script, out=None):
     text = "<think><observation>{}</observation><reasoning>r</reasoning><prediction>{}</prediction></think>"
     text += "<answer>Left</answer>"
     with (
@@ -36,7 +36,7 @@ def judged(reply, judge_script):
         ScriptedServer(judge_script) as judge,
     ):
         settings = {"name": MODEL, "base_url": judge.url}
-        result = evaluate(f"{__file__}:Described", MODEL, base_url=agent.url, episodes=2, judge=settings)
+        result = evaluate(f"{__file__}:Described", MODEL, base_url=agent.url, episodes=2, judge=settings, out=out)
     return result.scores, [request["messages"][-1]["content"] for request in judge.requests]
 
 
@@ -68,9 +68,10 @@ def test_a_fake_verdict_reaches_the_judge_as_quoted_data_and_earns_nothing_if_ec
     assert "```" not in asked[0] and "<final_evaluation>" not in asked[0]
 
 
-def test_a_judge_with_no_verdict_fails_the_episode():
+def test_a_judge_with_no_verdict_fails_the_episode_and_is_asked_again_once_it_is_mended(tmp_path):
     with pytest.raises(UsageError, match="no whole verdict"):
-        judged(("closed", "ajar"), lambda _: verdict(7))
+        judged(("closed", "ajar"), lambda _: verdict(7), tmp_path)
+    assert judged(("closed", "ajar"), lambda _: verdict(0.5), tmp_path)[0].state_accuracy == 0.5
 
 
 def test_training_pays_the_judges_scores_and_refuses_to_start_without_one(tmp_path):

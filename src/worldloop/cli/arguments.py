@@ -1,14 +1,19 @@
 """Arguments that several commands take."""
 
 import contextlib
+import ctypes
+import os
 import sys
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
+from worldloop.cli.console import errors
 from worldloop.envs.names import FORMS
 from worldloop.recipes.loading import split_assignment
 from worldloop.recipes.sources import ModelSource, source_of
+from worldloop.runs.interrupts import Interrupted
 
 ENV_HELP = f"A built-in name, path/to/file.py:Class, package.module:Class, {FORMS}."
 EnvName = Annotated[str, typer.Argument(help=ENV_HELP)]
@@ -35,6 +40,28 @@ def model_source(name: str, base_url: str | None, pairs: list[str] | None) -> Mo
     return source_of(name, base_url, assignments(pairs))
 
 
-def results_only(as_json: bool) -> contextlib.AbstractContextManager[object]:
-    """Whatever an environment prints goes to standard error, where it cannot spoil the JSON."""
-    return contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext()
+@contextlib.contextmanager
+def results_only(as_json: bool) -> Iterator[None]:
+    """Whatever an environment prints, in Python or in C, goes to standard error, where it cannot spoil the JSON."""
+    if not as_json:
+        yield
+        return
+    own = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(own, 1)
+        os.close(own)
+
+
+@contextlib.contextmanager
+def stoppable(*, resumes: bool) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as stop:
+        errors.print("Stopped. Run the same command to resume." if resumes else "Stopped.")
+        raise typer.Exit(128 + stop.signal_number) from None

@@ -21,6 +21,7 @@ from worldloop.cli.arguments import (
     Workers,
     assignments,
     results_only,
+    stoppable,
 )
 from worldloop.cli.console import errors, output, print_scores, print_table
 from worldloop.envs.handle import DEFAULT_TIMEOUT, EnvSpec
@@ -55,14 +56,9 @@ def train(
     settings = load_recipe(recipe, overrides or ())
     from worldloop.cli.display import Display
     from worldloop.training import train
-    from worldloop.training.interrupts import Interrupted
 
-    try:
-        with results_only(as_json), Display() as display:
-            summary = train(settings, out, watcher=display)
-    except Interrupted as stop:
-        errors.print("Stopped. Run the same command to resume.")
-        raise typer.Exit(128 + stop.signal_number) from None
+    with stoppable(resumes=True), results_only(as_json), Display() as display:
+        summary = train(settings, out, watcher=display)
     if as_json:
         print(json.dumps(summary))
         return
@@ -114,7 +110,7 @@ def evaluate(
         check_name(gif)
     if not judge and (judge_base_url or judge_served):
         raise UsageError("the judge has no name; give it with --judge")
-    with results_only(as_json), Display() as display:
+    with stoppable(resumes=out is not None), results_only(as_json), Display() as display:
         result = evaluate(
             env,
             model,

@@ -1,6 +1,7 @@
 """Playing an environment from the keyboard."""
 
 import asyncio
+import re
 import sys
 import tempfile
 from contextlib import AsyncExitStack
@@ -42,7 +43,7 @@ def _play(runner: asyncio.Runner, handle: EnvHandle, seed: int, pictures: Path) 
     verdict, ending, success = "Out of turns", Ending.TURN_LIMIT, False
     while len(turns) < handle.max_turns:
         output.print(f"turn {len(turns) + 1}/{handle.max_turns}> ", end="")
-        if not (line := sys.stdin.readline()):
+        if not (line := _read_answer()):
             verdict, ending = "\nStopped", Ending.TRUNCATED
             break
         actions = split_actions(line, handle.actions_per_turn, handle.env.separator)
@@ -61,6 +62,15 @@ def _play(runner: asyncio.Runner, handle: EnvHandle, seed: int, pictures: Path) 
     scored = "" if metric == SUCCESS else f" The {metric} is {episode.score:.3f}."
     output.print(f"{verdict}. Total reward {episode.reward:g}.{scored}")
     return episode
+
+
+def _read_answer() -> str:
+    """A line, or all the lines of a pasted element such as <svg>."""
+    text = sys.stdin.readline()
+    if (opened := re.match(r"\s*<(\w+)", text)) and not re.fullmatch(r"\s*<[^>]*/>\s*", text):
+        while f"</{opened[1]}>" not in text and (more := sys.stdin.readline()):
+            text += more
+    return text
 
 
 def _show(observation: Observation, state: State | None, pictures: Path) -> None:

@@ -3,8 +3,9 @@
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -41,6 +42,8 @@ def env_class(name: str, options: Mapping[str, Any]) -> type[Env]:
 
 
 def _adapted(adapter: str, target: str) -> type[Env]:
+    if adapter != "gym" and re.fullmatch(r"[^/]*:\d+/?", target):
+        raise UsageError(f"a server's address begins with http:// or https://, as in {adapter}:http://localhost:8000")
     if is_address(target):
         try:
             check_address(target, "a server's address")
@@ -51,16 +54,17 @@ def _adapted(adapter: str, target: str) -> type[Env]:
     return type(adapter, (_import_class(found),), {"target": target})
 
 
-def anchor(name: str, folder: Path) -> str:
-    """`name`, with a file's path made absolute: from `folder` if it is there, or else from the working folder."""
+def anchor(name: str, folders: Sequence[Path] = ()) -> str:
+    """`name`, with a file's path made absolute: from the first of `folders` to have it, or the working folder."""
     adapter, target = split_adapter(name)
     if adapter:
-        return f"{adapter}:{anchor(target, folder)}"
+        return f"{adapter}:{anchor(target, folders)}"
     source, _, attribute = name.rpartition(":")
     if not source.endswith(".py"):
         return name
     path = Path(source).expanduser()
-    return f"{(folder / path if (folder / path).exists() else path).resolve()}:{attribute}"
+    found = next((folder / path for folder in folders if (folder / path).exists()), path)
+    return f"{found.resolve()}:{attribute}"
 
 
 def same_env(one: str, other: str) -> bool:
@@ -101,7 +105,11 @@ def _import_class(name: str) -> type[Env]:
     if is_address(name):
         raise UsageError(f"a server's name begins with its protocol; write one of {FORMS}")
     if ":" not in name and not name.endswith(".py"):
-        raise UsageError(f'unknown environment "{name}"; {suggest(name, BUILT_IN)} Your own is file.py:Class')
+        if re.search(r"-v\d+$", name):
+            raise UsageError(f'unknown environment "{name}"; did you mean "gym:{name}"?')
+        raise UsageError(
+            f'unknown environment "{name}", and your own is written file.py:Class; {suggest(name, BUILT_IN)}'
+        )
     found = import_named(name, "class", lambda value: _is_env(value) and value is not Env)
     if not _is_env(found) and hasattr(found, "system_prompt"):
         raise UsageError(f"{name} looks like one of VAGEN's environments; name it as vagen:{name}")

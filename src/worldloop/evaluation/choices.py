@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from worldloop.envs.handle import EnvSpec
@@ -27,7 +26,7 @@ def chosen_envs(
         raise UsageError("env must be a name, such as frozenlake, path/to/file.py:Class or package.module:Class")
     names = dict.fromkeys(name for one in given for name in _names_in(one))
     limits = {key: value for key, value in limits.items() if value is not None}
-    settings = [validate(EnvSettings, {"name": anchor(name, Path.cwd()), **limits}, lambda _: "env") for name in names]
+    settings = [validate(EnvSettings, {"name": anchor(name), **limits}, lambda _: "env") for name in names]
     specs = [_as_trained(spec, name, recipe) for name, spec in zip(names, labelled(settings), strict=True)]
     labels = [spec.label for spec in specs]
     for key in options:

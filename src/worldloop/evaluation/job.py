@@ -1,6 +1,5 @@
 """An evaluation, from names and options to scores and a report."""
 
-import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -25,6 +24,7 @@ from worldloop.rollout.agent import Agent
 from worldloop.rollout.scores import Scores, by_env, score
 from worldloop.runs.files import encode, write_text
 from worldloop.runs.folder import RunFolder
+from worldloop.runs.interrupts import run_interruptibly
 from worldloop.runs.kept import identity
 from worldloop.runs.report import write_report
 from worldloop.runs.watcher import Watcher
@@ -100,8 +100,10 @@ def evaluate(
     )
     folder = RunFolder(Path(out)) if out else None
     with folder.claim("eval") if folder else contextlib.nullcontext():
+        if folder:
+            job.check_not_replacing(folder)
         finished = Finished(folder.finished_file if folder else None, job.settings.representation)
-        result = asyncio.run(job.run(run.path if run else None, folder.path if folder else None, finished))
+        result = run_interruptibly(job.run(run.path if run else None, folder.path if folder else None, finished))
         if folder:
             _save(result, folder, job.settings)
         if not result.scores.errors:  # or else the same command tries the failed episodes again
@@ -119,6 +121,11 @@ class _Job:
     judge: StatementJudgeSettings | None
     concurrency: int
     watcher: Watcher
+
+    def check_not_replacing(self, folder: RunFolder) -> None:
+        subject = [self.source.name, ", ".join(spec.label for spec in self.specs), self.split]
+        if (summary := folder.summary()) and (held := [summary[key] for key in ("model", "env", "split")]) != subject:
+            raise UsageError("{} holds the scores of {} on {} ({}); choose another --out".format(folder.path, *held))
 
     async def run(self, trained: Path | None, own: Path | None, finished: Finished) -> Evaluation:
         parts = {}

@@ -1,6 +1,6 @@
 """The interface that every model implements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -24,7 +24,7 @@ class Request:
     """`seed` fixes the random choices. The model may call `tools`, each a name, a description and parameters.
 
     Two hints never change the reply: `continues`, that a later request may extend it, and `episode`, which is the
-    same for all the requests of one episode.
+    same for all the requests of one episode. A reply that fails `is_sound` is still given, but never cached.
     """
 
     messages: Sequence[Message]
@@ -33,6 +33,7 @@ class Request:
     continues: bool = False
     episode: int = 0
     tools: Tools = ()
+    is_sound: Callable[[Reply], bool] | None = None
 
 
 class Model(Protocol):

@@ -93,7 +93,8 @@ def _from_pretrained(source: str, processor_arguments: dict[str, Any], dtype: to
             raise UsageError(f"{source} holds no model that transformers knows: {first_line(error)}") from error
         raise UsageError(
             f'unknown model "{source}": it is not a folder, and the hub did not give it. '
-            f"Check the spelling, your connection and your access.\n{first_line(error)}"
+            "Check the spelling, your connection and your access. A served model needs its base URL.\n"
+            + first_line(error)
         ) from error
     sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if config.is_encoder_decoder or not (sees or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):

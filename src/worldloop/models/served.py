@@ -50,7 +50,7 @@ class ServedModel:
                 return read_choice(choice, request.tools)
             try:
                 async with self._seats:
-                    self._in_flight.add(flight := asyncio.create_task(self._fetch(key, body, request.tools)))
+                    self._in_flight.add(flight := asyncio.create_task(self._fetch(key, body, request)))
                     flight.add_done_callback(self._landed)
                     # A reply that is being paid for outlives its asker, to be kept for the next run.
                     return await asyncio.shield(flight)
@@ -72,16 +72,18 @@ class ServedModel:
             counts = (usage.requests, usage.cache_hits, usage.prompt_tokens, usage.completion_tokens)
             log.info("%s: %d requests, %d cache hits, %d prompt and %d completion tokens", self._source.name, *counts)
 
-    async def _fetch(self, key: str, body: Json, tools: Tools) -> Reply:
-        source, tries = self._source, 0
+    async def _fetch(self, key: str, body: Json, request: Request) -> Reply:
+        source, tools, tries = self._source, request.tools, 0
         while tries <= source.retries:
             self._check_budget()
             response, retried = await self._endpoint.complete(body, source.retries - tries)
             tries += 1 + retried
             cost = self._cost(body, response)
             if choice := _usable_choice(response, tools):
-                self._ledger.record(source.name, cost, key, choice)
-                return read_choice(choice, tools)
+                reply = read_choice(choice, tools)
+                kept = request.is_sound is None or request.is_sound(reply)
+                self._ledger.record(source.name, cost, key if kept else None, choice)
+                return reply
             self._ledger.record(source.name, cost)
             body = body | {"seed": derive_seed(body["seed"])}  # the same seed would draw the same empty reply
         said = f" ({str(response['error'])[:300]})" if response.get("error") else ""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from worldloop.episode import Message, Observation
+from worldloop.episode import Message, Observation, Reply
 from worldloop.errors import ContextFull, ModelError
 from worldloop.models.base import Model, Request, Sampling
 
@@ -33,10 +33,14 @@ async def ask_for_verdict(
 ) -> Verdict:
     """A score on the scale for each of `names`. Raises `ModelError` if no try gives them all."""
     messages = [Message("system", Observation(system)), Message("user", Observation(quoted(data)))]
+
+    def is_sound(reply: Reply) -> bool:
+        return read_verdict(reply.text, names, scale) is not None
+
     for attempt in range(_TRIES):
         sampling = Sampling(max_tokens, _TEMPERATURE if attempt else 0.0)
         try:
-            reply = await model.reply(Request(messages, sampling, seed=attempt))
+            reply = await model.reply(Request(messages, sampling, seed=attempt, is_sound=is_sound))
         except ContextFull as full:
             raise ModelError(f"the turn does not fit in the judge's context: {full}") from None
         if verdict := read_verdict(reply.text, names, scale):

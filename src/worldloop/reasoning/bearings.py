@@ -11,17 +11,27 @@ from worldloop.reasoning.names import NEGATION, PLAYER, names_for, normalise
 from worldloop.reasoning.prompt_files import prompt
 
 _ANGLES = {"ahead": 0, "left": 90, "right": -90, "behind": 180}
-_WORDS = (
-    r"(?P<ahead>ahead|in front|front|forwards?|facing)|(?P<left>left)|(?P<behind>behind|back(?:wards?)?|rear)"
-    r"|(?P<right>right(?! (?:ahead|in front|behind|next|beside|there|here|now)\b))"
+_DIRECTION = (
+    r"\b(?:(?P<ahead>ahead|front|forwards?|cent(?:er|re)|middle)|(?P<left>left)|(?P<behind>behind|back(?:wards?)?|rear)"
+    r"|(?P<right>right(?! (?:ahead|in front|behind|next|beside|there|here|now)\b)))\b"
 )
-# "I turn left" and "the left wall" say nothing about where the target is.
+_PICTURE = "image|picture|view|screen|frame|scene|room|player|agent"
+# None of these says where a thing is from the agent: "I turn left", "the left wall", "3 m left", "left of the bed".
 _IDLE = re.compile(
     r"\b(?:mov|turn|rotat|step|walk|go|look|head)\w*(?: (?:to|the|my|slightly|straight|further))* "
-    r"(?:left|right|ahead|forwards?|back\w*)\b|\b(?:left|right|back|front) wall\b"
+    r"(?:left|right|ahead|forwards?|back\w*)\b|\b(?:left|right|back|front) wall\b|\bleft to go\b"
+    r"|\b(?:right )?(?:(?:left|right|(?:in )?front)(?: side)? of|behind) (?:the|an?) "
+    rf"(?!(?:{_PICTURE})\b)\w+(?: table| machine)?"
 )
-_CLAUSE = re.compile(r",|\b(?:but|while|whereas|and|so|with)\b")
-_SENTENCE = re.compile(r"\.(?!\d)|[;!\n}]")
+# A clause of these words alone speaks of no new thing, and so belongs to its neighbour.
+_PLAIN = frozenset(
+    f"""{_PICTURE.replace("|", " ")} a an the is are be will would now still then it its i me my of on in at to from
+    side hand slightly bit little somewhat directly straight just far farther further near close closer about around
+    roughly approximately m meter meters metre metres away direction distance position located relative off over
+    somewhere also not no longer both left right ahead front forward behind back center centre middle""".split()
+)
+_CLAUSE = re.compile(r",|\n|\b(?:but|while|whereas|and|so|with)\b")
+_SENTENCE = re.compile(r"\.(?!\d)|[;!}]")
 
 
 @dataclass(frozen=True)
@@ -71,39 +81,28 @@ class Bearings(State):
         return float(stated == {self.target.direction})
 
     def _directions(self, statement: str) -> Iterator[str]:
-        """Those given to the target. One that is counted from another thing, as in "left of the bed", is not."""
+        """Those given to the target."""
         target = self.target.name
-        synonyms = {**self.names, target: (*self.names.get(target, ()), "target", "goal", "destination")}
-        names = names_for((*synonyms.items(), ("scenery", ("door", "window", "wall", "picture", "rug", "chair"))))
-        scanner = re.compile(
-            rf"\b(?:{_WORDS})\b(?:(?: side)?(?: of)? the (?P<landmark>{names.pattern}))?"
-            rf"|(?P<thing>{names.pattern})|\bit\b"
+        names = names_for(
+            (*self.names.items(), (target, (*self.names.get(target, ()), "target", "goal", "destination")))
         )
+        text = re.sub(rf"\bfacing (?:the )?({names.pattern})", r"\1 ahead", _IDLE.sub("", normalise(statement)))
         last: set[str] = set()
-        for sentence in _SENTENCE.split(_IDLE.sub("", normalise(statement))):
+        for sentence in _SENTENCE.split(text):
             subjects: set[str] = set()
-            waiting: list[str] = []  # directions that come before their thing: "to my left is the sofa"
+            waiting: list[str] = []  # directions that come before their thing: "to my left, there is a sofa"
             placed = False
             for clause in _CLAUSE.split(sentence):
-                denied = NEGATION.search(clause)
-                for match in scanner.finditer(clause):
-                    if (direction := next((name for name in _ANGLES if match[name]), None)) and denied:
-                        continue
-                    thing = names.kinds.get(match["thing"] or match["landmark"] or "", PLAYER)
-                    if direction and thing != PLAYER and match[0].startswith("facing"):
-                        yield from [direction] * (thing == target)
-                    elif direction and thing != PLAYER:
-                        placed = bool(subjects)
-                    elif direction and subjects:
-                        yield from [direction] * (target in subjects)
-                        placed = True
-                    elif direction:
-                        waiting.append(direction)
-                    elif thing != PLAYER and waiting:
-                        yield from waiting * (thing == target)
-                        waiting, last = [], {thing}
-                    elif thing != PLAYER:
-                        last = subjects = {thing} if placed else subjects | {thing}
-                        placed = False
-                    elif match[0] == "it" and not subjects:
-                        subjects = last
+                things = {names.kinds[word] for word in re.findall(names.pattern, clause)} - {PLAYER}
+                words = set(re.findall("[a-z]+", clause))
+                things = things or (last if "it" in words else set() if words <= _PLAIN else {"something else"})
+                found = () if NEGATION.search(clause) else re.finditer(_DIRECTION, clause)
+                waiting += [str(match.lastgroup) for match in found]
+                if things:
+                    # "The bed and the sofa | are to the left" places both; "I see the bed | and a rug is ahead", one.
+                    joined = not placed and bool(words & {"are", "both"})
+                    last = subjects = subjects | things if joined else things
+                    placed = False
+                if subjects and waiting:
+                    yield from waiting * (target in subjects)
+                    waiting, placed = [], True

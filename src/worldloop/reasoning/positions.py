@@ -49,13 +49,15 @@ class Positions(State):
         names = {word: name for name in self.things for word in (name, *self.synonyms.get(name, ()))}
         words = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
         text = statement.lower().replace("_", " ").replace("\N{MINUS SIGN}", "-")
-        unplaced: list[str] = []
-        latest = None
-        for match in re.finditer(rf"{_TRIPLE}|\b(?P<name>{words})\b|;|\.(?!\d)", text):
-            if match["name"]:
-                unplaced = [] if latest else unplaced
-                unplaced, latest = [*unplaced, names[match["name"]]], None
-            elif match[1] is None:
-                unplaced, latest = [], None
-            elif latest := unplaced.pop(0) if unplaced else latest:
-                yield latest, tuple(float(number) for number in match.groups()[:3])
+        for sentence in re.split(r";|\.(?!\d)", text):
+            found = list(re.finditer(rf"{_TRIPLE}|\b(?P<name>{words})\b|(?P<denial>\bnot at\b|n't at\b)", sentence))
+            # "At (1, 2, 3) is the red cube" reads the same from its end.
+            backwards = bool(found and found[0][1] and found[-1]["name"])
+            unplaced: list[str] = []
+            latest, denied = None, False
+            for match in reversed(found) if backwards else found:
+                if match["name"]:
+                    unplaced, latest = [*([] if latest else unplaced), names[match["name"]]], None
+                elif match[1] and not denied and (latest := unplaced.pop(0) if unplaced else latest):
+                    yield latest, tuple(float(number) for number in match.groups()[:3])
+                denied = bool(match["denial"])

@@ -34,7 +34,8 @@ def find_recipe(source: str | Path) -> Path:
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """A built-in recipe or a YAML file, with overrides such as `seed=1` and `stages.rl.lr=1e-4`."""
     path, overrides = find_recipe(source), [overrides] if isinstance(overrides, str) else overrides
-    data, lines = _read(path, str(source))
+    files: list[Path] = []
+    data, lines = _read(path, str(source), files)
     overridden = {_override(data, override): override for override in overrides}
 
     def where(key: KeyPath) -> str:
@@ -44,11 +45,15 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         known = next((key[:end] for end in range(len(key), 0, -1) if key[:end] in lines), None)
         return lines[known] if known else str(source)
 
-    return anchored(validate(Recipe, data, where), path.parent)
+    return anchored(validate(Recipe, data, where), [file.parent for file in files])
 
 
-def _read(path: Path, source: str, extended: Sequence[Path] = ()) -> tuple[dict[str, Any], dict[KeyPath, str]]:
-    """A file's settings, laid over those of the recipe that it `extends`, and the place of each key."""
+def _read(path: Path, source: str, files: list[Path]) -> tuple[dict[str, Any], dict[KeyPath, str]]:
+    """A file's settings, laid over those of the recipe that it `extends`, and the place of each key.
+
+    Each file that is read is added to `files`.
+    """
+    files.append(path.resolve())
     try:
         with path.open("rb") as file:
             document = read_yaml(file.read(MAX_BYTES + 1), source)
@@ -64,15 +69,18 @@ def _read(path: Path, source: str, extended: Sequence[Path] = ()) -> tuple[dict[
     lines = {key: f"{source}:{line}" for key, line in document.lines.items()}
     if "extends" not in data:
         return data, lines
-    name, chain = str(data.pop("extends")), [*extended, path.resolve()]
+    name = str(data.pop("extends"))
     try:
         parent = find_recipe(path.parent / name if (path.parent / name).is_file() else name)
     except UsageError as error:
         raise UsageError(f"{lines['extends',]}: {error}") from None
-    if parent.resolve() in chain or len(chain) == MAX_DEPTH:
+    if parent.resolve() in files or len(files) == MAX_DEPTH:
         raise UsageError(f"{lines['extends',]}: extends leads in a circle, or through more than {MAX_DEPTH} recipes")
-    inherited, inherited_lines = _read(parent, name, chain)
-    return _merged(inherited, data), inherited_lines | lines
+    inherited, inherited_lines = _read(parent, name, files)
+    # A list is replaced whole, so no place inside it is the parent's.
+    lists = {key[:-1] for key in lines if key and isinstance(key[-1], int)}
+    kept = {key: place for key, place in inherited_lines.items() if not any(key[: len(one)] == one for one in lists)}
+    return _merged(inherited, data), kept | lines
 
 
 def _merged(old: Any, new: Any) -> Any:

@@ -1,5 +1,6 @@
 """Makes a recipe's paths absolute, so that a run can be resumed and scored from any folder."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,57 +10,57 @@ from worldloop.recipes.schema import NANO, Recipe
 _NOT_FOLDERS = (NANO, "self", "expert", "random")
 
 
-def anchored(recipe: Recipe, folder: Path) -> Recipe:
-    """A path is looked for beside the recipe, in `folder`, and then in the working folder."""
+def anchored(recipe: Recipe, folders: Sequence[Path]) -> Recipe:
+    """A path is looked for in `folders`, those of the recipe and of any that it extends, then in the working folder."""
     data = recipe.model_dump()
-    _anchor_recipe(data, folder)
+    _anchor_recipe(data, folders)
     return Recipe.model_validate(data)
 
 
-def _anchor_recipe(recipe: dict[str, Any], folder: Path) -> None:
+def _anchor_recipe(recipe: dict[str, Any], folders: Sequence[Path]) -> None:
     record = recipe["record"]
-    _anchor_model(recipe, "model", folder)
-    _anchor_model(recipe["rewards"], "judge", folder)
+    _anchor_model(recipe, "model", folders)
+    _anchor_model(recipe["rewards"], "judge", folders)
     for env in [*recipe["envs"], *recipe["evaluation"]["envs"], *([record["env"]] if record else [])]:
-        env["name"] = anchor(env["name"], folder)
+        env["name"] = anchor(env["name"], folders)
         if env["name"] in ("next_observation", "simulator"):
-            _anchor_options(env["options"], folder)
+            _anchor_options(env["options"], folders)
         if env["name"] == "svg":
-            _anchor_svg(env["options"], folder)
+            _anchor_svg(env["options"], folders)
     for stage in recipe["stages"]:
-        stage["documents"] = [_found(path, folder) for path in stage["documents"]]
-        _anchor_model(stage, "teacher", folder)
+        stage["documents"] = [_found(path, folders) for path in stage["documents"]]
+        _anchor_model(stage, "teacher", folders)
     if record:
-        _anchor_model(record, "model", folder)
+        _anchor_model(record, "model", folders)
     if recipe["world_model"]:
-        _anchor_recipe(recipe["world_model"], folder)
+        _anchor_recipe(recipe["world_model"], folders)
 
 
-def _anchor_options(options: dict[str, Any], folder: Path) -> None:
+def _anchor_options(options: dict[str, Any], folders: Sequence[Path]) -> None:
     for key, place in (("data", _found), ("env", anchor), ("rule", anchor)):
         if isinstance(options.get(key), str):
-            options[key] = place(options[key], folder)
+            options[key] = place(options[key], folders)
     for key in ("model", "judge"):
-        _anchor_model(options, key, folder)
+        _anchor_model(options, key, folders)
     if isinstance(judge := options.get("judge"), dict) and isinstance(judge.get("prompts"), str):
-        judge["prompts"] = _found(judge["prompts"], folder)
+        judge["prompts"] = _found(judge["prompts"], folders)
 
 
-def _anchor_svg(options: dict[str, Any], folder: Path) -> None:
+def _anchor_svg(options: dict[str, Any], folders: Sequence[Path]) -> None:
     if isinstance(options.get("folder"), str):
-        options["folder"] = _found(options["folder"], folder)
+        options["folder"] = _found(options["folder"], folders)
     if isinstance(options.get("scorers"), dict):
-        options["scorers"] = {anchor(name, folder): weight for name, weight in options["scorers"].items()}
+        options["scorers"] = {anchor(name, folders): weight for name, weight in options["scorers"].items()}
 
 
-def _anchor_model(section: dict[str, Any], key: str, folder: Path) -> None:
+def _anchor_model(section: dict[str, Any], key: str, folders: Sequence[Path]) -> None:
     model = section.get(key)
     if isinstance(model, dict) and not model.get("base_url"):
-        _anchor_model(model, "name", folder)
-    elif isinstance(model, str) and model not in _NOT_FOLDERS and Path(found := _found(model, folder)).is_dir():
+        _anchor_model(model, "name", folders)
+    elif isinstance(model, str) and model not in _NOT_FOLDERS and Path(found := _found(model, folders)).is_dir():
         section[key] = found
 
 
-def _found(name: str, folder: Path) -> str:
-    places = [base / Path(name).expanduser() for base in (folder, Path.cwd())]
+def _found(name: str, folders: Sequence[Path]) -> str:
+    places = [base / Path(name).expanduser() for base in (*folders, Path.cwd())]
     return next((str(place.resolve()) for place in places if place.exists()), name)

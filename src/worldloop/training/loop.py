@@ -25,6 +25,7 @@ from worldloop.rollout.payment import Rewards
 from worldloop.rollout.play import Player, play
 from worldloop.rollout.scripted import Scripted
 from worldloop.runs.folder import RunFolder
+from worldloop.runs.interrupts import run_interruptibly
 from worldloop.runs.watcher import Watcher
 from worldloop.training.batch import Batch, make_batch
 from worldloop.training.checkpoints import restore_learner, restore_policy
@@ -32,7 +33,6 @@ from worldloop.training.credit import assign_credit
 from worldloop.training.documents import Documents
 from worldloop.training.exams import Exams
 from worldloop.training.health import Health
-from worldloop.training.interrupts import Interrupted, cancel_on_signals
 from worldloop.training.journal import Journal, reward_row, steps_row
 from worldloop.training.learner import Learner
 from worldloop.training.lessons import Lessons
@@ -46,16 +46,7 @@ def train(recipe: Recipe, out: str | Path, *, watcher: Watcher | None = None) ->
     """Runs a recipe into the folder `out`, or resumes it there, and gives its summary."""
     if not isinstance(recipe, Recipe):
         raise UsageError("train takes a Recipe; get one from worldloop.load_recipe")
-    signals: list[int] = []
-
-    async def interruptibly() -> dict[str, Any]:
-        with cancel_on_signals(signals):
-            return await _train(recipe, RunFolder(Path(out)), watcher or Watcher())
-
-    try:
-        return asyncio.run(interruptibly())
-    except asyncio.CancelledError:
-        raise Interrupted(signals[0]) from None
+    return run_interruptibly(_train(recipe, RunFolder(Path(out)), watcher or Watcher()))
 
 
 async def _train(recipe: Recipe, run: RunFolder, watcher: Watcher) -> dict[str, Any]:

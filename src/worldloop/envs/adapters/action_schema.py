@@ -1,6 +1,7 @@
 """Between an agent's answer and an action that a JSON schema describes."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,7 +50,7 @@ class ActionSchema:
     def read(self, answer: str) -> dict[str, Any] | None:
         """The action's fields, or None if the answer cannot be one. The server checks the rest."""
         try:
-            value = json.loads(answer)
+            value = json.loads(re.sub(r"\A```(?:json)?|```\Z", "", answer.strip()))
             json.dumps(value, allow_nan=False)
         except (ValueError, RecursionError):
             value = answer

@@ -6,10 +6,10 @@ import importlib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from worldloop.envs.adapters.base import Adapter, claimed_success
+from worldloop.envs.adapters.gym_games import known_game
 from worldloop.envs.options import require_choice
 from worldloop.episode import Observation, Step
 from worldloop.errors import UsageError
@@ -28,28 +28,6 @@ _HEADLESS = {
 _PACKAGES = {"MiniGrid": "minigrid", "BabyAI": "minigrid", "MiniWorld": "miniworld", "ALE": "ale_py"}
 
 
-@dataclass(frozen=True)
-class _Known:
-    """What Gymnasium's own games say only in their documentation."""
-
-    actions: Sequence[str]
-    success: str = "rewarded"
-
-
-_KNOWN = {
-    "CliffWalking": _Known(("up", "right", "down", "left"), "terminated"),
-    "CliffWalkingSlippery": _Known(("up", "right", "down", "left"), "terminated"),
-    "FrozenLake": _Known(("left", "down", "right", "up")),
-    "FrozenLake8x8": _Known(("left", "down", "right", "up")),
-    "Taxi": _Known(("south", "north", "east", "west", "pickup", "dropoff")),
-    "Blackjack": _Known(("stick", "hit")),
-    "CartPole": _Known(("left", "right"), "truncated"),
-    "MountainCar": _Known(("left", "coast", "right"), "terminated"),
-    "Acrobot": _Known(("negative", "none", "positive"), "terminated"),
-    "LunarLander": _Known(("none", "left_engine", "main_engine", "right_engine")),
-}
-
-
 class Gym(Adapter):
     """`success` says which ending counts as one, where `info` does not: a `rewarded`, `terminated` or `truncated`."""
 
@@ -63,7 +41,7 @@ class Gym(Adapter):
         success: str | None = None,
     ) -> None:
         super().__init__(config, instructions, actions, seeds)
-        known = _KNOWN.get(re.sub(r"-v\d+$", "", self.target), _Known(()))
+        self.known = known = known_game(self.target)
         self.success = success or known.success
         require_choice("success", self.success, ("rewarded", "terminated", "truncated"))
         require_choice("view", view or "image", ("image", "text"))
@@ -101,12 +79,10 @@ class Gym(Adapter):
         if self.game.render_mode == "rgb_array":
             return Observation(self.game.render(), *mission)
         if self.game.render_mode == "ansi":
-            # Games show where things are by colour alone, so a highlighted character is put in brackets.
-            marked = re.sub(r"\x1b\[(?!0m)[\d;]*m([^\x1b])\x1b\[0m", r"[\1]", str(self.game.render()))
-            return Observation(re.sub(r"\x1b\[[\d;]*m", "", marked).strip("\n"), *mission)
+            return Observation(self.known.board(str(self.game.render())), *mission)
         if hasattr(self.game.unwrapped, "pprint_grid"):
             return Observation(self.game.unwrapped.pprint_grid(), *mission)
-        return Observation(str(_plain(raw)))
+        return Observation(self.known.values(_plain(raw)))
 
 
 def _make(name: str, config: Mapping[str, Any], view: str | None) -> Any:
@@ -122,7 +98,8 @@ def _make(name: str, config: Mapping[str, Any], view: str | None) -> Any:
         with contextlib.closing(gymnasium.make(name, **config)) as probe:
             space, modes = probe.action_space, probe.metadata.get("render_modes", ())
     except gymnasium.error.Error as error:
-        raise UsageError(f"{str(error).rstrip('.')}. A package's own id is written gym:package:ID") from None
+        unknown = isinstance(error, gymnasium.error.NameNotFound | gymnasium.error.NamespaceNotFound)
+        raise UsageError(f"{error}" + " A package's own id is written gym:package:ID." * unknown) from None
     if not isinstance(space, gymnasium.spaces.Discrete):
         raise UsageError(f"its actions are a {type(space).__name__} space, and only Discrete ones can be played")
     if view == "image" and "rgb_array" not in modes:

@@ -70,10 +70,10 @@ class OpenEnv(Adapter):
     def step(self, action: str) -> Step:
         try:
             if (fields := self.schema.read(action)) is None:
-                raise _Refused
+                raise _Refused("it is not a JSON object")
             answer = self._ask("step", fields)
-        except _Refused:
-            return Step(Observation(prompt("envs", "openenv_refused"), *self.seen.parts), valid=False)
+        except _Refused as refusal:
+            return Step(Observation(prompt("envs", "openenv_refused", reason=refusal), *self.seen.parts), valid=False)
         shown, reward, done = answer.get("observation"), answer.get("reward") or 0.0, bool(answer.get("done"))
         self.seen = _observation(shown)
         success = claimed_success(shown, answer.get("metadata"), shown and shown.get("metadata"))
@@ -96,7 +96,10 @@ class OpenEnv(Adapter):
             return message["data"]
         code, said = message["data"].get("code"), message["data"].get("message")
         if (kind, code) in (("step", "VALIDATION_ERROR"), ("state", "EXECUTION_ERROR")):
-            raise _Refused
+            faults = message["data"].get("errors") or ()
+            raise _Refused(
+                "; ".join(f"{'.'.join(map(str, one.get('loc', ())))}: {one.get('msg')}" for one in faults[:3])
+            )
         raise (EnvBusy if code == "CAPACITY_REACHED" else EnvError)(
             f"{self.target} answered {kind} with {code}: {said}"
         )

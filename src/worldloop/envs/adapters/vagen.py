@@ -1,5 +1,6 @@
 """VAGEN's environments. They write their own prompts, read the whole reply, and pay for its format themselves."""
 
+import inspect
 import itertools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from worldloop.errors import EnvError, UsageError
 
 PLACEHOLDER = "<image>"
 _METHODS = ("reset", "system_prompt", "step", "close")
+_RESULTS = {"reset": ("obs", "info"), "system_prompt": ("obs",), "step": ("obs", "reward", "done", "info")}
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,13 @@ class VagenClass(Vagen):
         return self
 
     async def call(self, method: str, **parameters: Any) -> Answer:
-        result = await getattr(self.game, method)(*parameters.values())
-        seen, *rest = [result] if method == "system_prompt" else result
+        result = getattr(self.game, method)(*parameters.values())
+        if not inspect.isawaitable(result):
+            raise EnvError(f"{method}() must be async, as VAGEN's are")
+        values, names = [await result] if method == "system_prompt" else await result, _RESULTS[method]
+        if not isinstance(values, tuple | list) or len(values) != len(names):
+            raise EnvError(f"{method}() must give ({', '.join(names)}), as VAGEN's do")
+        seen, *rest = values
         if not isinstance(seen, Mapping) or "obs_str" not in seen:
             raise EnvError(f'{method}() must give an observation with "obs_str", not {seen!r:.80}')
         observation = interleave(seen["obs_str"], (seen.get("multi_modal_input") or {}).get(PLACEHOLDER) or ())

@@ -1,5 +1,6 @@
 """From any text to an SVG document that draws only with its own shapes."""
 
+import itertools
 import re
 from xml.etree import ElementTree
 
@@ -8,9 +9,10 @@ MAX_ELEMENTS = 2000
 MAX_DEPTH = 32
 
 _SVG, _XLINK = "http://www.w3.org/2000/svg", "http://www.w3.org/1999/xlink"
-# resvg reads a file or decodes a bitmap only for the first two.
-_FORBIDDEN = ("image", "feimage", "foreignobject", "script")
-_UNDRAWN = ("metadata", "title", "desc")
+_OPENING, _CLOSING = re.compile(r"<!DOCTYPE\s+svg|<(?:svg:)?svg[\s>/]"), re.compile(r"</(?:svg:)?svg\s*>")
+_MOST_OPENINGS = 8
+_FORBIDDEN = ("image", "feimage")  # the only elements for which resvg reads a file or decodes a bitmap
+_UNDRAWN = ("metadata", "title", "desc", "foreignObject", "script")
 _UNITS = {"": 1, "px": 1, "pt": 4 / 3, "pc": 16, "mm": 96 / 25.4, "cm": 96 / 2.54, "in": 96}
 
 
@@ -20,16 +22,7 @@ class Refused(Exception):
 
 def cleaned(text: str) -> str:
     """The document in `text`, with no comments, entities or editors' notes, and with a viewBox if it has a size."""
-    start, end = re.search(r"<!DOCTYPE\s+svg|<svg[\s>/]", text), text.rfind("</svg>")
-    if start is None:
-        raise Refused("it has no <svg> element")
-    document = text[start.start() : end + len("</svg>") if end > 0 else None]
-    if "xmlns:xlink" not in document:
-        document = re.sub(r"<svg\b", f'<svg xmlns:xlink="{_XLINK}"', document, count=1)
-    try:
-        root = ElementTree.fromstring(document)
-    except (ElementTree.ParseError, ValueError) as error:
-        raise Refused(f"it is not well-formed XML: {error}") from None
+    root = _parsed(text)
     _clean(root, 1)
     if sum(1 for _ in root.iter()) > MAX_ELEMENTS:
         raise Refused(f"it has more than {MAX_ELEMENTS:,} elements")
@@ -41,8 +34,25 @@ def cleaned(text: str) -> str:
     return result
 
 
+def _parsed(text: str) -> ElementTree.Element:
+    """From the first opening that gives a document, since prose may mention <svg>, and a draft may come first."""
+    starts = [found.start() for found in itertools.islice(_OPENING.finditer(text), _MOST_OPENINGS)]
+    end = max((found.end() for found in _CLOSING.finditer(text)), default=None)
+    problems = []
+    for document in (text[start:end] for start in starts):
+        if "xlink:" in document and "xmlns:xlink" not in document:
+            document = re.sub(r"<svg\b", f'<svg xmlns:xlink="{_XLINK}"', document, count=1)
+        try:
+            return ElementTree.fromstring(document)
+        except (ElementTree.ParseError, ValueError) as error:
+            problems.append(f"it is not well-formed XML: {error}")
+    raise Refused(problems[0] if problems else "it has no <svg> element")
+
+
 def _clean(element: ElementTree.Element, depth: int) -> None:
     element.tag = element.tag.removeprefix(f"{{{_SVG}}}")
+    if element.tag.startswith("{"):
+        raise Refused(f"its xmlns must be {_SVG}")
     if depth > MAX_DEPTH:
         raise Refused(f"it is nested deeper than {MAX_DEPTH} levels")
     if element.tag.lower() in _FORBIDDEN:

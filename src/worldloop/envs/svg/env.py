@@ -94,6 +94,8 @@ class Svg(Env):
             seen = Observation(prompt("envs", "svg_refused", reason=refusal), *reminder)
             return Step(seen, valid=False, measures=dict.fromkeys([self.metric, *self._parts], 0.0))
         scores = {name: float(scorer(self.target.picture, picture)) for name, (scorer, _) in self.scorers.items()}
+        for name, value in scores.items():
+            require(f"the score of {name}", round(value, 4), 0.0, 1.0)
         reward = sum(weight * scores[name] for name, (_, weight) in self.scorers.items())
         measures = {self.metric: sum(scores.values()) / len(scores)} | {name: scores[name] for name in self._parts}
         return Step(Observation(prompt("envs", "svg_drawn"), picture, *reminder), reward, measures=measures)

@@ -1,22 +1,39 @@
-"""Turns Ctrl-C and SIGTERM into a cancellation, which can only land while the trainer waits."""
+"""Turns Ctrl-C and SIGTERM into a cancellation, which can only land while the job waits."""
 
 import asyncio
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 class Interrupted(KeyboardInterrupt):
-    """The run was asked to stop, and has saved what it could."""
+    """The job was asked to stop, and has saved what it could."""
 
     def __init__(self, signal_number: int) -> None:
         self.signal_number = signal_number
 
 
+def run_interruptibly(job: Coroutine[Any, Any, Result]) -> Result:
+    """As `asyncio.run`, but a signal lets the job save and close its environments, and then raises `Interrupted`."""
+    signals: list[int] = []
+
+    async def watched() -> Result:
+        with _cancel_on_signals(signals):
+            return await job
+
+    try:
+        return asyncio.run(watched())
+    except asyncio.CancelledError:
+        raise Interrupted(signals[0]) from None
+
+
 @contextmanager
-def cancel_on_signals(received: list[int]) -> Iterator[None]:
+def _cancel_on_signals(received: list[int]) -> Iterator[None]:
     """An update or a save is never cut short, unless the signal comes three times. Signals are added to `received`."""
     task, loop = asyncio.current_task(), asyncio.get_running_loop()
     assert task is not None
