@@ -50,8 +50,8 @@ def print_scores(heading: str, rows: Sequence[tuple[str, Mapping[str, Any]]]) ->
             for name, row in rows
         ],
     )
-    others = [(name, row["measures"]) for name, row in rows if row["measures"].keys() - metrics]
-    print_measures("(95%)", others)
+    others = [(name, {key: one for key, one in row["measures"].items() if key not in metrics}) for name, row in rows]
+    print_measures("(95%)", [(name, measures) for name, measures in others if measures])
 
 
 def print_measures(heading: str, columns: Sequence[tuple[str, Mapping[str, Any]]]) -> None:

@@ -8,6 +8,7 @@ import os
 import re
 import resource
 import signal
+import unicodedata
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -96,7 +97,7 @@ def main() -> None:
 
 
 def _draw(resvg: Any, options: Any, text: str, size: int) -> tuple[str, bytes]:
-    source = cleaned(text)
+    source = cleaned(unicodedata.normalize("NFC", text))
     # resvg leaves out text whose font it lacks. Unknown properties are ignored, and the default font is used.
     document = re.sub(r"\bfont-family(?=\s*[=:])", "no-font-family", sized(source, size))
     try:

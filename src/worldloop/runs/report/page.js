@@ -24,7 +24,8 @@ function scores(runs) {
     ]),
   );
   const headings = ["", title, "95% interval", "task reward", "stated state", "predicted state", "well formed"];
-  const measured = (run) => scoreRows(run).map(([name, row]) => [name, row.measures ?? {}]);
+  const others = (row) => Object.fromEntries(Object.entries(row.measures ?? {}).filter(([name]) => !metrics.has(name)));
+  const measured = (run) => scoreRows(run).map(([name, row]) => [name, others(row)]);
   return [
     ...(rows.length ? [html("div", { class: "card" }, table([...headings, "episodes", "errors"], rows))] : []),
     ...runs.flatMap((run) => [...measureTable(runs.length > 1 ? run.name : "", measured(run)), ...benchTables(run)]),
