@@ -150,9 +150,8 @@ def test_the_expert_solves_every_chore_and_random_play_none():
     assert evaluate("terminal", "random", episodes=5).scores.success_rate == 0
 
 
-def test_it_passes_the_checks_of_an_environment(monkeypatch):
-    monkeypatch.setattr("worldloop.rollout.checks._SEEDS", 3)
-    assert "fail" not in {finding.status for finding in asyncio.run(check_env(EnvSpec("terminal")))}
+def test_it_passes_the_checks_of_an_environment():
+    assert "fail" not in {finding.status for finding in asyncio.run(check_env(EnvSpec("terminal"), seeds=3))}
 
 
 @pytest.mark.parametrize("script", [None, "#!/bin/sh\necho 'bwrap: No permissions' >&2; exit 1"])
