@@ -262,5 +262,5 @@ def test_eval_resumes_a_stopped_job_and_prints_its_tokens_without_torch(tmp_path
         arguments = f"eval --env frozenlake --model m --base-url {server.url} --episodes 5 --max-turns 1 --json"
         command = [sys.executable, "-c", program, *arguments.split(), "--served", "token_budget=99", "--out", tmp_path]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert json.loads(done.stdout)["usage"] == {"m": counts(5, 2)}
-    assert "m: 5 requests, 2 cache hits, 50 prompt and 25 completion tokens" in done.stderr
+    assert json.loads(done.stdout)["usage"] == {"m": counts(5, 0)}  # finished episodes are not played again
+    assert "m: 5 requests, 0 cache hits, 50 prompt and 25 completion tokens" in done.stderr
