@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from worldloop.evaluation import evaluate
     from worldloop.recipes import load_recipe
     from worldloop.runs.gif import save_gif
-    from worldloop.training import train
+    from worldloop.training import sweep, train
 
 __all__ = [
     "Ending",
@@ -33,9 +33,10 @@ __all__ = [
     "evaluate",
     "load_recipe",
     "save_gif",
+    "sweep",
     "train",
 ]
 
 __getattr__ = lazy_exports(
-    __name__, evaluate="evaluation", load_recipe="recipes", save_gif="runs.gif", train="training"
+    __name__, evaluate="evaluation", load_recipe="recipes", save_gif="runs.gif", sweep="training", train="training"
 )

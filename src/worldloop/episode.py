@@ -115,7 +115,7 @@ class State(ABC):
         """How to write a statement, for the agent's instructions. It must not give the truth away."""
         return ""
 
-    def gist(self, representation: Representation) -> str:
+    def gist(self) -> str:
         """The few words of the truth that matter most. A demonstration's reasoning says them before each action."""
         return ""
 
@@ -205,7 +205,10 @@ class Reply:
 
 @dataclass(frozen=True)
 class Turn:
-    """One reply and its effect. `results` has a step for each of the played `actions`; `accuracy` scores statements."""
+    """One reply and its effect. `results` has a step for each of the played `actions`; `accuracy` scores statements.
+
+    A stored episode of RL has `advantages`: the text of each of the reply's tokens, and its advantage.
+    """
 
     observation: Observation
     reply: Reply
@@ -218,6 +221,7 @@ class Turn:
     accuracy: Mapping[str, float] = field(default_factory=dict)
     rewards: Mapping[str, float] = field(default_factory=dict)
     results: tuple[Step, ...] = ()
+    advantages: tuple[tuple[str, float], ...] = ()
 
     @property
     def reward(self) -> float:

@@ -22,3 +22,8 @@ def main() -> None:
     except (UsageError, RunError) as error:
         errors.print(f"error: {error}", style="red")
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        errors.print(f"error: cannot use {str(error.filename)[:200]}: {error.strerror}", style="red")
+        sys.exit(2)

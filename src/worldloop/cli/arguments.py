@@ -16,6 +16,7 @@ from worldloop.recipes.sources import ModelSource, source_of
 from worldloop.runs.interrupts import Interrupted
 
 ENV_HELP = f"A built-in name, path/to/file.py:Class, package.module:Class, {FORMS}."
+RecipeName = Annotated[str, typer.Argument(help="A built-in recipe's name, or a YAML file.")]
 EnvName = Annotated[str, typer.Argument(help=ENV_HELP)]
 Options = Annotated[
     list[str] | None, typer.Option("--option", "-o", metavar="KEY=VALUE", help="An option of the environment.")

@@ -2,13 +2,12 @@
 
 import asyncio
 import json
-import webbrowser
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from worldloop.cli import wm
+from worldloop.cli import compare, wm
 from worldloop.cli.arguments import (
     ENV_HELP,
     AsJson,
@@ -16,6 +15,7 @@ from worldloop.cli.arguments import (
     EnvName,
     MaxTurns,
     Options,
+    RecipeName,
     Served,
     Timeout,
     Workers,
@@ -47,7 +47,7 @@ def _warn_unless(held_out: bool) -> None:
 
 @app.command()
 def train(
-    recipe: Annotated[str, typer.Argument(help="A built-in recipe's name, or a YAML file.")],
+    recipe: RecipeName,
     overrides: Annotated[list[str] | None, typer.Argument(help="Such as seed=1 or stages.rl.steps=500.")] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check the recipe, and estimate its memory.")] = False,
@@ -89,6 +89,10 @@ def train(
         output.print(f"The world model is exactly right on {summary['transition_accuracy']:.3f} of held-out turns.")
     _warn_unless(summary["held_out"])
     output.print(f"Report: {out / 'report.html'}")
+
+
+app.command()(compare.sweep)
+app.command()(compare.view)
 
 
 @app.command("eval")
@@ -209,30 +213,6 @@ def check_env(
             output.print(f"{finding.status:4}  {finding.check}: {finding.detail}", style=style)
     if failed:
         raise UsageError(failed[0].detail)
-
-
-@app.command()
-def view(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="What train, eval or wm bench wrote.")],
-    out: Annotated[
-        Path | None, typer.Option(help="By default DIR/report.html, or comparison.html for several.")
-    ] = None,
-    browser: Annotated[bool, typer.Option("--open/--no-open", help="Open it in a browser.")] = True,
-) -> None:
-    """Write one self-contained HTML report, and open it."""
-    from worldloop.runs.folder import RunFolder
-    from worldloop.runs.report import write_report
-
-    runs = [RunFolder(folder) for folder in folders]
-    if stray := next((run for run in runs if not run.marker.is_file()), None):
-        raise UsageError(f"{stray.path} is not a run folder; name one that was given to --out")
-    path = out or (runs[0].report_file if len(runs) == 1 else Path("comparison.html"))
-    if path.is_dir() or path.suffix not in (".html", ".htm"):
-        raise UsageError(f"{path} is not the name of an HTML file; give --out one such as report.html")
-    write_report(runs, path)
-    output.print(str(path))
-    if browser:
-        webbrowser.open(path.resolve().as_uri())
 
 
 @app.command("list")

@@ -63,6 +63,28 @@ def print_measures(heading: str, columns: Sequence[tuple[str, Mapping[str, Any]]
         print_table([heading, *(title for title, _ in some)], rows)
 
 
+def print_comparison(comparison: Mapping[str, Any]) -> None:
+    def written(figure: Mapping[str, Any] | None, sign: str = "") -> str:
+        if not figure:
+            return "-"
+        bounds = " to ".join(f"{bound:{sign}.2f}" for bound in figure["interval"] or ())
+        return f"{figure['mean']:{sign}.3f}" + (f" ({bounds})" if bounds else "")
+
+    print_table(
+        ["", "seeds", "test score (95%)", "from the first", "validation"],
+        [
+            [
+                arm["name"],
+                str(len(arm["seeds"])),
+                written(arm.get("score")),
+                written(arm["difference"], "+"),
+                f"{arm['validation']['mean']:.3f}" if arm.get("validation") else "-",
+            ]
+            for arm in comparison["arms"]
+        ],
+    )
+
+
 def print_estimate(estimate: Mapping[str, Any]) -> None:
     if inner := estimate.get("world_model"):
         output.print("The world model:")

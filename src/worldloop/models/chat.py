@@ -23,6 +23,7 @@ _PREFILL = re.compile(r"<think>\s*(?:</think>\s*)?\Z")
 _MEDIA_TOKEN = re.compile(r"(?:image|video|audio|vision|boi|eoi)\w*_token_(?:id|index)$")
 _TAG = re.compile(r"<.+>|\[.+\]")
 _CACHED_TOKENS = 500_000
+_UTF8_BYTES = 4
 
 _QUESTION = Message("user", Observation("Go on."))
 _EXCHANGE = (_QUESTION, Message("assistant", Observation(_SENTINEL)))
@@ -108,6 +109,19 @@ class Chat:
     def decode(self, ids: Sequence[int]) -> str:
         kept = ids[:-1] if ids[-1] in self.stop_ids else ids
         return self.tokenizer.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Each token's text. A character that takes several tokens goes to the last of them."""
+        pieces, start = [], 0
+        for end in range(1, len(ids) + 1):
+            # Some tokenizers drop the space before a first word, so the token before is decoded along with it.
+            lead, text = (self.tokenizer.decode(ids[max(start - 1, 0) : stop]) for stop in (start, end))
+            if text.endswith("\ufffd") and end < min(start + _UTF8_BYTES, len(ids)):
+                pieces.append("")
+            else:
+                pieces.append(text[len(lead) :] if text.startswith(lead) else self.tokenizer.decode(ids[start:end]))
+                start = end
+        return pieces
 
     def read(self, ids: Sequence[int], tools: Tools) -> tuple[str, tuple[Call, ...]]:
         """A sampled reply's text and its calls."""

@@ -64,7 +64,7 @@ class Bearings(State):
             return "; ".join(f"{name}: {seen.direction}, {seen.distance:.1f} m" for name, seen in named)
         return json.dumps({name: [seen.direction, round(seen.distance, 1)] for name, seen in named})
 
-    def gist(self, representation: Representation) -> str:
+    def gist(self) -> str:
         return f"target {self.target.direction}"
 
     def guide(self, representation: Representation) -> str:

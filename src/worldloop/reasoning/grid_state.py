@@ -17,6 +17,7 @@ from worldloop.reasoning.relations import Cell, Relation, f1
 
 MAX_STATEMENT_CHARACTERS = 8000
 MAX_CLAIMS = 2000
+_SIDES = {"just above": (-1, 0), "just below": (1, 0), "just left": (0, -1), "just right": (0, 1)}
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,18 @@ class GridState(State):
             return _listing({PLAYER: [self.player], **self.objects})
         return _listing({kind: self._relations(kind) for kind in self.objects})
 
-    def gist(self, representation: Representation) -> str:
-        """Where the kinds of the greatest weight are. Coordinates and boards have no form short enough to repeat."""
-        if representation != "natural":
-            return ""
+    def gist(self) -> str:
+        """Where the kinds of the greatest weight are, and which of the others lie one move away."""
         weights = {kind: self.weights.get(kind, 1.0) for kind in self.objects}
-        return _listing({kind: self._relations(kind) for kind in weights if weights[kind] == max(weights.values())})
+        chief = [kind for kind, weight in weights.items() if weight == max(weights.values())]
+        row, column = self.player
+        near = [
+            f"{kind} {side}"
+            for kind, cells in self.objects.items()
+            for side, (down, right) in _SIDES.items()
+            if kind not in chief and (row + down, column + right) in cells
+        ]
+        return ", ".join([_listing({kind: self._relations(kind) for kind in chief}), *near])
 
     def guide(self, representation: Representation) -> str:
         if representation == "symbolic":

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, Literal
 
-from worldloop.episode import Ending, Episode, Representation, State
+from worldloop.episode import Ending, Episode, Representation, State, Turn
 from worldloop.errors import EpisodeError
 from worldloop.reasoning.strategies import Parsed, Strategy
 from worldloop.reasoning.words import Words
@@ -18,6 +19,9 @@ Payment = Sequence[TurnParts] | TurnParts | EpisodeError
 
 STATEMENT_FIELDS = {"state": "observation", "prediction": "prediction"}
 """The name of each statement's accuracy and reward, and the field of the reply that holds it."""
+
+_MOST_FREQUENT = 5
+_WRONG_BELOW = 0.7
 
 
 def stated_truths(strategy: Strategy, before: State | None, after: State | None) -> dict[str, State]:
@@ -94,9 +98,6 @@ class WorldModelingReward(Reward):
 class RepetitionPenalty(Reward):
     """Charges for a statement that scores under 0.7 and is among the 5 most frequent of the last `window`."""
 
-    MOST_FREQUENT = 5
-    THRESHOLD = 0.7
-
     def __init__(self, weight: float, window: int) -> None:
         self.weight = weight
         self.window = window
@@ -104,18 +105,17 @@ class RepetitionPenalty(Reward):
 
     async def __call__(self, group: Sequence[Episode]) -> list[list[TurnParts]]:
         parts = [[{"repetition": 0.0} for _ in episode.turns] for episode in group]
-        for name, field in STATEMENT_FIELDS.items():
+        for name in STATEMENT_FIELDS:
             said = [
-                (" ".join(turn.fields[field].lower().split()), turn.accuracy[name], part)
+                (statement, turn.accuracy[name], part)
                 for episode, episode_parts in zip(group, parts, strict=True)
                 for turn, part in zip(episode.turns, episode_parts, strict=True)
-                if turn.well_formed and name in turn.accuracy
+                if (statement := _statement(turn, name)) is not None
             ]
             self._recent[name].extend(statement for statement, _, _ in said)
-            frequent = Counter(self._recent[name]).most_common(self.MOST_FREQUENT)
-            stock = {statement for statement, count in frequent if count > 1}
+            frequent = _most_frequent(self._recent[name])
             for statement, accuracy, part in said:
-                if statement in stock and accuracy < self.THRESHOLD:
+                if statement in frequent and accuracy < _WRONG_BELOW:
                     part["repetition"] -= self.weight
         return parts
 
@@ -124,6 +124,27 @@ class RepetitionPenalty(Reward):
 
     def load_state_dict(self, state: Mapping[str, Sequence[str]]) -> None:
         self._recent = {name: deque(state.get(name, ()), maxlen=self.window) for name in STATEMENT_FIELDS}
+
+
+def repetition(episodes: Sequence[Episode]) -> dict[str, float]:
+    """The share of statements that are among the most frequent of their kind, and the share that are also wrong."""
+    repeated, wrong = [], []
+    for name in STATEMENT_FIELDS:
+        turns = (turn for episode in episodes for turn in episode.turns)
+        said = [(text, turn.accuracy[name]) for turn in turns if (text := _statement(turn, name)) is not None]
+        frequent = _most_frequent(text for text, _ in said)
+        repeated += [text in frequent for text, _ in said]
+        wrong += [text in frequent and accuracy < _WRONG_BELOW for text, accuracy in said]
+    return {"repeated_statements": fmean(repeated), "stock_statements": fmean(wrong)} if repeated else {}
+
+
+def _statement(turn: Turn, name: str) -> str | None:
+    scored = turn.well_formed and name in turn.accuracy
+    return " ".join(turn.fields[STATEMENT_FIELDS[name]].lower().split()) if scored else None
+
+
+def _most_frequent(statements: Iterable[str]) -> set[str]:
+    return {statement for statement, count in Counter(statements).most_common(_MOST_FREQUENT) if count > 1}
 
 
 def by_turn(parts: Sequence[TurnParts] | TurnParts, episode: Episode) -> Sequence[TurnParts]:

@@ -1,11 +1,13 @@
-"""What differs between two recipes, and which differences a resumed run accepts."""
+"""What differs between recipes, and which differences a resumed run accepts."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from worldloop.algorithms.presets import PRESETS
 from worldloop.envs.loading import same_env
+from worldloop.recipes.algorithm import AlgorithmSettings
 from worldloop.recipes.schema import Recipe
 
 _MAY_CHANGE = re.compile(
@@ -34,6 +36,35 @@ class Change:
 
     def __str__(self) -> str:
         return f"{self.key} was {self.old} and is now {self.new}"
+
+
+def settings_of(recipe: Recipe) -> dict[str, Any]:
+    """By the keys that overrides use. An algorithm's parts are left out where they are those of its preset."""
+    data = recipe.model_dump(mode="json")
+    for own in filter(None, (data, data["world_model"])):
+        for stage in (stage for stage in own["stages"] if stage["algorithm"]):
+            name = stage["algorithm"]["name"]
+            preset = AlgorithmSettings(name=name, **PRESETS[name].parts).model_dump(mode="json") | {"name": None}
+            stage["algorithm"] = {key: value for key, value in stage["algorithm"].items() if value != preset[key]}
+        own["stages"] = {stage["name"]: stage for stage in own["stages"]}
+    return dict(_leaves(data, ""))
+
+
+def substance_of(recipe: Recipe, section: str = "") -> dict[str, Any]:
+    """The settings that the weights depend on, or those of one `section`."""
+    return {
+        key: value
+        for key, value in _leaves(recipe.model_dump(mode="json"), "")
+        if key.startswith(section) and (not _MAY_CHANGE.fullmatch(key) or key.endswith((".steps", "cluster.ahead")))
+    }
+
+
+def _leaves(data: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(data, dict | list) and data:
+        for name, value in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from _leaves(value, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, data
 
 
 def changes_between(old: Recipe, new: Recipe) -> list[Change]:

@@ -1,5 +1,6 @@
 """Makes a recipe's paths absolute, so that a run can be resumed and scored from any folder."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -72,10 +73,12 @@ def _anchor_model(section: dict[str, Any], key: str, folders: Sequence[Path]) ->
     model = section.get(key)
     if isinstance(model, dict) and not model.get("base_url"):
         _anchor_model(model, "name", folders)
-    elif isinstance(model, str) and model not in _NOT_FOLDERS and Path(found := _found(model, folders)).is_dir():
-        section[key] = found
+    elif isinstance(model, str) and model not in _NOT_FOLDERS:
+        found = _found(model, folders)
+        section[key] = found if found != model and Path(found).is_dir() else model
 
 
 def _found(name: str, folders: Sequence[Path]) -> str:
     places = [base / Path(name).expanduser() for base in (*folders, Path.cwd())]
-    return next((str(place.resolve()) for place in places if place.exists()), name)
+    # Unlike Path.exists, it is simply false for a name that is too long.
+    return next((str(place.resolve()) for place in places if os.path.exists(place)), name)  # noqa: PTH110

@@ -76,7 +76,7 @@ class Demonstration:
     def _write(self, before: State | None, after: State | None) -> Reply:
         representation = self.agent.representation
         answer = f"{self.handle.env.separator} ".join(action for _, action in self._moves)
-        walk = [(state.gist(representation) if state else "", action) for state, action in self._moves]
+        walk = [(state.gist() if state else "", action) for state, action in self._moves]
         if self._reasons or self.handle.env.strategy:
             plan = " ".join(self._reasons)
         elif all(gist for gist, _ in walk):

@@ -3,18 +3,22 @@
 import base64
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from PIL import Image
 
 from worldloop.episode import Ending, Episode, Message, Observation, Reference, Reply, Representation, State, Step, Turn
 from worldloop.reasoning.calls import written
 from worldloop.reasoning.words import Words
-from worldloop.runs.files import encode, read_lines, remove, write_text
+from worldloop.runs.files import decode, encode, read_lines, remove, write_text
 
 _REFERENCE_KEYS = ("answer", "category", "checked")
 _LONGEST_SIDE = 512
+_SAMPLED_TOGETHER = 8
+
+Item = TypeVar("Item")
 
 
 class EpisodeStore:
@@ -30,6 +34,25 @@ class EpisodeStore:
 
     def load(self) -> list[dict[str, Any]]:
         return [episode for path in self._files() for episode in read_lines(path)]
+
+    def sample(self, most: int, most_bytes: int) -> list[dict[str, Any]]:
+        """Evenly over the run, and always from its last training and its last test. Only those files are read."""
+        paths = self._files()
+        last = {path.stem.split("-")[2]: path for path in paths}
+        chosen = {*evenly(paths, most // _SAMPLED_TOGETHER), *(last[one] for one in ("train", "test") if one in last)}
+        episodes = []
+        for path in (path for path in paths if path in chosen):
+            with suppress(FileNotFoundError):  # a run in progress thins its episodes
+                lines = list(enumerate(path.read_bytes().splitlines(), start=1))
+                fitting = most_bytes * len(lines) // max(path.stat().st_size, 1)
+                some = evenly(lines, max(min(most, fitting) // len(chosen), 1))
+                episodes += [decode(line, f"{path}:{number}") for number, line in some if line.strip()]
+        return episodes
+
+    def drop_exams(self, step: int) -> None:
+        for path in self._files():
+            if _step_of(path) == step and not path.stem.endswith("-train"):
+                remove(path)
 
     def drop_after(self, step: int) -> None:
         for path in self._files():
@@ -49,6 +72,11 @@ class EpisodeStore:
 
     def _files(self) -> list[Path]:
         return sorted(self.folder.glob("step-[0-9]*-*.jsonl"), key=lambda path: (_step_of(path), path.name))
+
+
+def evenly(items: Sequence[Item], most: int) -> list[Item]:
+    count = min(most, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
 
 
 def _step_of(path: Path) -> int:
@@ -97,7 +125,7 @@ def _turn(turn: Turn, representation: Representation) -> dict[str, Any]:
         "state_after": describe(turn.state_after),
         "accuracy": dict(turn.accuracy),
         "rewards": dict(turn.rewards),
-    }
+    } | ({"advantages": turn.advantages} if turn.advantages else {})
 
 
 def _result(step: Step) -> dict[str, Any]:

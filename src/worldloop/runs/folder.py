@@ -26,6 +26,7 @@ _CONTENTS = (
     "recording",
     "versions",
     "finished.jsonl",
+    "arms",
 )
 
 

@@ -1,5 +1,6 @@
 """The trainer."""
 
 from worldloop.training.launch import train
+from worldloop.training.sweeps import sweep
 
-__all__ = ["train"]
+__all__ = ["sweep", "train"]

@@ -10,7 +10,9 @@ from worldloop.algorithms.advantages import turn_ends, whiten
 from worldloop.algorithms.losses import truncated_importance_weights
 from worldloop.algorithms.rollouts import Rollouts
 from worldloop.episode import Episode, Trace
+from worldloop.models.chat import Chat
 from worldloop.recipes.algorithm import AlgorithmSettings
+from worldloop.runs.episodes import evenly
 from worldloop.training.batch import Batch, make_batch, samples_of, traces_of
 from worldloop.training.estimators import estimator_named
 from worldloop.training.learner import Learner
@@ -53,6 +55,22 @@ def assign_credit(
         batch = replace(batch, old_values=values[mask], returns=estimate.returns[mask], has_return=valued[mask])
     advantages = whiten(estimate.advantages, mask) if algorithm.whiten else estimate.advantages
     return replace(batch, advantages=scale * advantages[mask])
+
+
+def with_advantages(episodes: Sequence[Episode], batch: Batch, chat: Chat, most: int) -> list[Episode]:
+    """Some of a batch's episodes, with each token's text and advantage, for the report."""
+    assert batch.advantages is not None
+    shown = []
+    for index in evenly(range(len(episodes)), most):
+        advantages = iter(batch.advantages[batch.episodes == index].tolist())
+        turns = [
+            replace(turn, advantages=tuple((piece, round(next(advantages), 4)) for piece in chat.pieces(trace.ids)))
+            if (trace := turn.reply.trace)
+            else turn
+            for turn in episodes[index].turns
+        ]
+        shown.append(replace(episodes[index], turns=tuple(turns)))
+    return shown
 
 
 def _reply_mask(episodes: Sequence[Episode]) -> Tensor:

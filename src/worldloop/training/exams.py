@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from worldloop.envs.tasks import Split, Tasks
 from worldloop.evaluation.held_out import score_row, watched
+from worldloop.recipes.rewards import RewardSettings
 from worldloop.rollout.payment import Rewards
 from worldloop.training.collector import Collector
 from worldloop.training.course import Course
@@ -48,8 +49,12 @@ class Exams:
             order = Order(chosen, journal.step, temperature=temperature)
             pending = await self.collector.start(order, lambda _: journal.watcher.advance())
             episodes = (await pending()).episodes
-        paid = await Rewards(recipe.rewards, training=False, judge=self.collector.home.agent.judge).pay(episodes)
+        # Nothing before RL depends on its rewards, so that a sweep over them can share a warm start.
+        rewards = recipe.rewards if journal.step >= baseline_step(recipe) else RewardSettings()
+        paid = await Rewards(rewards, training=False, judge=self.collector.home.agent.judge).pay(episodes)
         self.health.check_failures(paid)
         journal.store(kind, paid)
-        row = score_row(episodes) | reward_row([episode for episode in paid if episode.trainable])
+        row = score_row(episodes)
+        if rewards is recipe.rewards:
+            row |= reward_row([episode for episode in paid if episode.trainable])
         journal.log(kind, row | {"held_out": all(tasks.held_out for tasks in mix)})

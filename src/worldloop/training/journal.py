@@ -11,7 +11,9 @@ from worldloop.episode import Episode
 from worldloop.evaluation.held_out import score_row
 from worldloop.models.loading import export
 from worldloop.models.network import Network
+from worldloop.reasoning.rewards import repetition
 from worldloop.recipes.schema import Recipe
+from worldloop.runs.episodes import evenly
 from worldloop.runs.files import atomically, encode, remove, write_text
 from worldloop.runs.folder import RunFolder
 from worldloop.runs.report import write_report
@@ -65,8 +67,7 @@ class Journal:
 
     def store(self, source: str, episodes: Sequence[Episode]) -> None:
         """Keeps an evenly spaced sample, so that every environment of a mix is in it."""
-        count = min(self.recipe.logging.sample_episodes, len(episodes))
-        sample = [episodes[index * len(episodes) // count] for index in range(count)]
+        sample = evenly(episodes, self.recipe.logging.sample_episodes)
         self.run.episodes.save(self.step, source, sample, self.recipe.agent.representation)
         self.run.episodes.thin(self.recipe.logging.max_episodes)
 
@@ -96,7 +97,7 @@ def harvest_row(harvest: Harvest) -> dict[str, Any]:
     steps: Counter[str] = Counter()
     for episode in harvest.played:
         steps[episode.env] += sum(len(turn.actions) for turn in episode.turns)
-    row = score_row(harvest.played, by_category=False) | reward_row(harvest.paid)
+    row = score_row(harvest.played, by_category=False) | reward_row(harvest.paid) | repetition(harvest.paid)
     row |= {"env_steps": dict(steps), "learned_episodes": len(harvest.kept)}
     if harvest.retries is not None:
         played, kept = (len({episode.group for episode in some}) for some in (harvest.played, harvest.kept))

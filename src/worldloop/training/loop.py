@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 from worldloop.envs.pool import EnvPool
+from worldloop.episode import Episode
 from worldloop.errors import BudgetSpent, UsageError
 from worldloop.models.allocator import uncollected
 from worldloop.players import open_player
@@ -22,7 +24,7 @@ from worldloop.training.batch import Batch, make_batch
 from worldloop.training.cluster.ranks import Ranks
 from worldloop.training.collector import Collector, Supply, staleness
 from worldloop.training.course import Course, open_course
-from worldloop.training.credit import assign_credit
+from worldloop.training.credit import assign_credit, with_advantages
 from worldloop.training.exams import Exams
 from worldloop.training.health import Health
 from worldloop.training.journal import Journal, harvest_row
@@ -110,7 +112,7 @@ class Trainer:
                 journal.log("train", harvest_row(harvest) | metrics | supply.figures(step))
                 validated = await self.exams.validate()
                 if validated or journal.step == end or journal.step % recipe.logging.checkpoint_every == 0:
-                    journal.store("train", harvest.kept)
+                    self._store(harvest.kept, batch)
                     journal.save(learner)
         except (asyncio.CancelledError, UsageError, BudgetSpent):
             if learner.settled and journal.step > start:
@@ -118,6 +120,11 @@ class Trainer:
             raise
         finally:
             journal.watcher.end()
+
+    def _store(self, learned: Sequence[Episode], batch: Batch | None) -> None:
+        if batch and batch.advantages is not None:
+            learned = with_advantages(learned, batch, self.policy.network.chat, self.recipe.logging.sample_episodes)
+        self.journal.store("train", learned)
 
     def _teacher(self, stage: Stage) -> AbstractAsyncContextManager[Player | None]:
         """Who plays a stage's episodes, if the model itself does not."""

@@ -55,6 +55,7 @@ class Objective:
         loss = self._total("policy_loss", surrogate, self._weights, index)
         ratio = (new.detach() - old).exp()
         self._total("clip_fraction", ((ratio < 1 - low) | (ratio > 1 + high)).float(), self._weights, index)
+        self._total("update_kl", kl_estimate(old, logprobs.detach()), self._weights, index)
         loss = loss - algorithm.entropy * self._total("entropy", entropy, self._weights, index)
         if algorithm.nll:
             loss = loss + algorithm.nll * self._total("nll", -logprobs, self._solved_weights, index)

@@ -5,52 +5,91 @@ import hashlib
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment
 
+from worldloop.runs.comparison import Row, arms_of, compare
+from worldloop.runs.episodes import evenly
 from worldloop.runs.files import read_lines, write_text
 from worldloop.runs.folder import RunFolder
+from worldloop.runs.report.curves import HEALTH, LEARNING, charts_of
 from worldloop.runs.report.diffs import clipped, diff
+from worldloop.runs.sweep_folder import runs_in
 
 __all__: list[str] = []
 
+MOST_EPISODES = 600
+MOST_EPISODE_BYTES = 20_000_000
+MOST_PREDICTIONS = 3000
+_SCRIPTS = ("dom.js", "charts.js", "comparison.js", "predictions.js", "episodes.js", "page.js")
 
-def write_report(runs: Sequence[RunFolder], path: Path, summary: dict[str, Any] | None = None) -> None:
-    """`summary` stands in for the file of a run that is about to write it."""
-    finishing = runs[0]
+
+def write_report(folders: Sequence[RunFolder], path: Path, summary: Row | None = None) -> Row | None:
+    """Gives the comparison, if there are several training runs. A sweep stands for all of its runs.
+
+    `summary` stands in for the file of a run that is about to write it.
+    """
+    runs = list({run.path.resolve(): run for folder in folders for run in runs_in(folder.path)}.values())
+    arms, finishing = arms_of(runs), runs[0]
+    comparison = compare(arms) if sum(len(arm.runs) for arm in arms) > 1 else None
+    metrics = {run.folder: run.rows for arm in arms for run in arm.runs}
     # A run's world model shows its scores and episodes. Its steps would squash the curves, which its own report has.
-    inner = [one for run in runs if (one := RunFolder(run.world_model)).marker.is_file()]
-    runs = [*inner, *runs]
-    names = [run.path.resolve().name for run in runs]
-    data = [
-        {
-            "name": name if names.count(name) == 1 else str(run.path),
-            "recipe": run.recipe_file.read_text(encoding="utf-8") if run.recipe_file.exists() else None,
-            "summary": summary if summary and run is finishing else run.summary(),
-            "metrics": [] if run in inner else run.metrics(),
-            "episodes": [_with_diff(episode) for episode in run.episodes.load()],
-            "comparisons": [_comparison(row) for row in read_lines(run.comparisons_file)],
-        }
-        for name, run in zip(names, runs, strict=True)
-    ]
-    script = "\n".join(_asset(name) for name in ("dom.js", "charts.js", "predictions.js", "episodes.js", "page.js"))
+    runs = [*(one for run in runs if (one := RunFolder(run.world_model)).marker.is_file()), *runs]
+    data = {
+        "runs": [
+            {
+                "name": name,
+                "recipe": run.recipe_file.read_text(encoding="utf-8") if run.recipe_file.exists() else None,
+                "summary": summary if summary and run is finishing else run.summary(),
+                "tests": [row for row in metrics.get(run, ()) if row["kind"].startswith("test")],
+                **_samples(run, len(runs)),
+            }
+            for name, run in zip(_names(runs), runs, strict=True)
+        ],
+        "arms": [{"name": arm.name, "seeds": len(arm.runs)} for arm in arms],
+        "comparison": comparison,
+        "learning": charts_of(arms, LEARNING) if arms else [],
+        "health": charts_of(arms, HEALTH) if arms else [],
+    }
+    script = "\n".join(map(_asset, _SCRIPTS))
     # Text reaches the page only as JSON and through textContent. The policy lets no other script run, even so.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     environment = Environment(autoescape=True)
     environment.policies["json.dumps_kwargs"] = {"sort_keys": False}
-    template = environment.from_string(_asset("page.html"))
-    write_text(path, template.render(runs=data, style=_asset("page.css"), script=script, script_digest=digest))
+    page = environment.from_string(_asset("page.html")).render(
+        title=", ".join(_names(folders)), data=data, style=_asset("page.css"), script=script, script_digest=digest
+    )
+    write_text(path, page)
+    return comparison
 
 
-def _with_diff(episode: dict[str, Any]) -> dict[str, Any]:
+def _names(runs: Sequence[RunFolder]) -> list[str]:
+    """As much of each path's end as tells it from the others."""
+    paths = [run.path.resolve().parts for run in runs]
+
+    def name(own: tuple[str, ...]) -> str:
+        others = [path for path in paths if path != own]
+        length = next((n for n in range(1, len(own)) if all(path[-n:] != own[-n:] for path in others)), len(own))
+        return str(Path(*own[-length:]))
+
+    return [name(path) for path in paths]
+
+
+def _samples(run: RunFolder, among: int) -> Row:
+    """A share of what a page can hold and still open at once."""
+    episodes = run.episodes.sample(MOST_EPISODES // among, MOST_EPISODE_BYTES // among)
+    predictions = evenly(read_lines(run.comparisons_file), max(MOST_PREDICTIONS // among, 1))
+    return {"episodes": list(map(_with_diff, episodes)), "predictions": list(map(_prediction, predictions))}
+
+
+def _with_diff(episode: Row) -> Row:
     """A world model's episode ends by showing the truth."""
     for turn in episode["turns"] if episode.get("strategy") == "next_observation" else ():
         turn["diff"] = diff(turn["fields"]["answer"], turn["results"][0]["text"])
     return episode
 
 
-def _comparison(row: dict[str, Any]) -> dict[str, Any]:
+def _prediction(row: Row) -> Row:
     prediction, truth = row.pop("prediction"), row.pop("truth")
     return row | {"action": clipped(row["action"]), "diff": None if prediction is None else diff(prediction, truth)}
 

@@ -1,43 +1,10 @@
 const COLOURS = ["#3573e0", "#e0782b", "#239b63", "#b052cc", "#d6455b", "#2a9fb0", "#98861f"];
+const DASHES = ["none", "5 2", "1.5 2"];
 const BOX = { width: 280, height: 150, left: 38, right: 10, top: 12, bottom: 18 };
-const MOST_POINTS = 200;
 
-const isRl = (row) => "entropy" in row || "retries" in row;
+const colourOf = (index) => COLOURS[index % COLOURS.length];
 
-// In an sft stage the training scores are the demonstrator's, so `of` leaves them out.
-const CHARTS = [
-  { title: "Success", key: "success_rate", of: isRl, only: (row) => ["success", "mixed"].includes(row.metric), share: true },
-  { title: "Score", key: "score", of: isRl, only: (row) => row.metric !== "success" },
-  { title: "Stated state accuracy", key: "state_accuracy", of: isRl, share: true },
-  { title: "Predicted state accuracy", key: "prediction_accuracy", of: isRl, share: true },
-  { title: "Reward paid per episode", key: "reward", of: isRl },
-  { title: "Well-formed replies", key: "well_formed", of: isRl, share: true },
-  { title: "Supervised loss", key: "loss", of: (row) => !isRl(row) },
-  { title: "Entropy", key: "entropy", of: isRl },
-  { title: "Sampler–learner gap", key: "parity_gap", of: isRl },
-  { title: "KL to the reference", key: "kl", of: isRl },
-  { title: "KL weight", key: "kl_weight", of: isRl },
-  { title: "Groups kept by the filter", key: "groups_kept", of: isRl },
-];
-
-function averaged(points) {
-  const size = Math.ceil(points.length / MOST_POINTS);
-  const means = [];
-  for (let start = 0; start < points.length; start += size) {
-    const bucket = points.slice(start, start + size);
-    means.push([0, 1].map((axis) => sum(bucket.map((point) => point[axis])) / bucket.length));
-  }
-  return means;
-}
-
-function seriesOf(run, { key, of, only = () => true }) {
-  const points = (keep) =>
-    run.metrics.filter((row) => row[key] != null && only(row) && keep(row)).map((row) => [row.step, row[key]]);
-  return {
-    line: averaged(points((row) => row.kind === "train" && of(row))),
-    dots: points((row) => row.kind === "validation"),
-  };
-}
+const dashOf = (index) => DASHES[Math.floor(index / COLOURS.length) % DASHES.length];
 
 function ticks(low, high) {
   const rough = (high - low) / 4;
@@ -55,17 +22,13 @@ function extent(values) {
   return low === high ? [low - 1, high + 1] : [low, high];
 }
 
-function stageStarts(run) {
-  const rows = run.metrics.filter((row) => row.kind === "train");
-  return rows.filter((row, index) => index > 0 && row.stage !== rows[index - 1].stage);
-}
-
-function chart(runs, spec) {
-  const series = runs.map((run) => seriesOf(run, spec));
-  const points = series.flatMap(({ line, dots }) => [...line, ...dots]);
+// A point is a step, and the mean, the lowest and the highest of the seeds. `shown` are the indices of arms.
+function chart(spec, arms, shown) {
+  const series = shown.map((index) => ({ ...spec.series[index], index }));
+  const points = series.flatMap(({ line, dots, index }) => [...line, ...dots].map((point) => [...point, index]));
   if (!points.length) return null;
   const [x0, x1] = extent(points.map((point) => point[0]));
-  const [y0, y1] = spec.share ? [0, 1] : extent([0, ...points.map((point) => point[1])]);
+  const [y0, y1] = spec.share ? [0, 1] : extent([0, ...points.flatMap((point) => point.slice(1, 4))]);
   const floor = BOX.height - BOX.bottom;
   const x = (step) => BOX.left + ((step - x0) / (x1 - x0)) * (BOX.width - BOX.left - BOX.right);
   const y = (value) => floor - ((value - y0) / (y1 - y0)) * (floor - BOX.top);
@@ -80,45 +43,57 @@ function chart(runs, spec) {
     ticks(x0, x1)
       .filter(Number.isInteger)
       .map((step) => svg("text", { x: x(step), y: BOX.height - 4, "text-anchor": "middle" }, String(step))),
-    stageStarts(runs[0])
-      .filter(({ step }) => x0 < step && step < x1)
-      .map(({ step, stage }) => [
+    spec.stages
+      .filter(([step]) => x0 < step - 1 && step < x1)
+      .map(([step, stage]) => [
         svg("line", { class: "stage", x1: x(step), x2: x(step), y1: BOX.top, y2: floor }),
         svg("text", { x: x(step), y: BOX.top - 3, "text-anchor": "middle" }, stage),
       ]),
-    series.map(({ line, dots }, index) => {
-      const colour = COLOURS[index % COLOURS.length];
-      const path = line.map(([step, value]) => `${x(step)},${y(value)}`).join(" ");
+    series.map(({ line, dots, index }) => {
+      const [stroke, banded] = [colourOf(index), arms[index].seeds > 1];
+      const path = (column) => line.map((point) => `${x(point[0])},${y(point[column])}`);
       return [
-        svg("polyline", { points: path, fill: "none", stroke: colour, "stroke-width": 1.2, opacity: 0.75 }),
-        [...dots, ...(line.length === 1 ? line : [])].map(([step, value]) =>
-          svg("circle", { cx: x(step), cy: y(value), r: 2.6, fill: colour }),
-        ),
+        banded && svg("polygon", { points: [...path(2), ...path(3).reverse()].join(" "), fill: stroke, opacity: 0.15 }),
+        svg("polyline", { points: path(1).join(" "), fill: "none", stroke, "stroke-width": 1.2, "stroke-dasharray": dashOf(index) }),
+        [...dots, ...(line.length === 1 ? line : [])].map(([step, mean, low, high]) => [
+          banded && svg("line", { x1: x(step), x2: x(step), y1: y(low), y2: y(high), stroke }),
+          svg("circle", { cx: x(step), cy: y(mean), r: 2.4, fill: stroke }),
+        ]),
       ];
     }),
   );
 
-  const readout = html("span", { class: "faint" });
+  const caption = html("figcaption", { class: "faint" }, spec.hint);
   plot.addEventListener("pointermove", (event) => {
     const box = plot.getBoundingClientRect();
     const [px, py] = [event.clientX - box.left, event.clientY - box.top].map((at) => (at * BOX.width) / box.width);
     const distance = ([step, value]) => Math.hypot(x(step) - px, y(value) - py);
-    const [step, value] = points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
-    readout.textContent = `${short(value)} at ${Math.round(step)}`;
+    const [step, value, , , index] = points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
+    caption.textContent = `${short(value)} at step ${Math.round(step)}${arms.length > 1 ? `: ${arms[index].name}` : ""}`;
   });
-  plot.addEventListener("pointerleave", () => readout.replaceChildren());
-  return html("figure", { class: "card" }, html("h3", {}, spec.title, readout), plot);
+  plot.addEventListener("pointerleave", () => caption.replaceChildren(spec.hint));
+  return html("figure", { class: "card" }, html("h3", {}, spec.title), plot, caption);
 }
 
-function curves(runs) {
-  const charts = CHARTS.map((spec) => chart(runs, spec)).filter(Boolean);
-  const legend = runs.map((run, index) =>
-    html("span", { style: `color: ${COLOURS[index % COLOURS.length]}` }, ` ● ${run.name}`),
-  );
-  return charts.length
-    ? [
-        html("div", { class: "faint" }, "By step. Lines are training; dots are validation.", runs.length > 1 && legend),
-        html("div", { class: "charts" }, charts),
-      ]
-    : [];
+// The sections of learning curves and of health, with one legend that chooses the arms of both.
+function curves({ arms, learning, health }) {
+  const boxes = arms.map(() => html("input", { type: "checkbox", checked: "" }));
+  const grids = [learning, health].map((specs) => [specs, html("div", { class: "charts" })]);
+
+  function draw() {
+    const shown = [...arms.keys()].filter((index) => boxes[index].checked);
+    for (const [specs, grid] of grids) grid.replaceChildren(...specs.map((spec) => chart(spec, arms, shown)).filter(Boolean));
+  }
+
+  for (const box of boxes) box.addEventListener("change", draw);
+  draw();
+  const sample = (index) =>
+    svg("svg", { viewBox: "0 0 22 8" }, svg("line", { x2: 22, y1: 4, y2: 4, stroke: colourOf(index), "stroke-width": 2.5, "stroke-dasharray": dashOf(index) }));
+  const legend = arms.map((arm, index) => html("label", {}, boxes[index], sample(index), arm.name));
+  const bands = arms.some((arm) => arm.seeds > 1) ? " Both are means over seeds, and a band runs from the lowest seed to the highest." : "";
+  const key = [
+    html("div", { class: "faint" }, `By step. Lines are training; dots are validation.${bands}`),
+    ...(arms.length > 1 ? [html("div", { class: "controls legend" }, legend)] : []),
+  ];
+  return { curves: learning.length ? [...key, grids[0][1]] : [], health: health.length ? [grids[1][1]] : [] };
 }

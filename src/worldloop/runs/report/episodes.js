@@ -19,7 +19,18 @@ function fieldRow(turn, field) {
   return [field, said, pre(turn[truth]), html("span", { class: accuracy >= 0.7 ? "good" : "bad" }, fixed(accuracy))];
 }
 
-function turnView(turn, index) {
+// `scale` is the advantage that gets the strongest colour.
+function advantageView(tokens, scale) {
+  const token = ([text, advantage]) => {
+    const strength = Math.round((60 * Math.abs(advantage)) / scale);
+    const style = `background: color-mix(in srgb, var(--${advantage > 0 ? "accent" : "bad"}) ${strength}%, transparent)`;
+    return html("span", { style, title: signed(advantage) }, text);
+  };
+  const key = ["Each token's advantage: ", token([signed(-scale), -scale]), " to ", token([signed(scale), scale])];
+  return [html("pre", { class: "advantages" }, tokens.map(token)), html("div", { class: "faint" }, key)];
+}
+
+function turnView(turn, index, scale) {
   const faults = [!turn.well_formed && "malformed", !turn.valid && "invalid action", turn.cut && "cut at the limit"];
   const fields = FIELD_ORDER.filter((field) => field in turn.fields || STATEMENTS[field]?.[0] in turn.accuracy);
   const part = ([name, value]) =>
@@ -36,6 +47,7 @@ function turnView(turn, index) {
         ? [pre(turn.fields.think), diffView(turn.diff), diffLegend()]
         : table(["", "the agent said", "the truth", "accuracy"], fields.map((field) => fieldRow(turn, field))),
       html("div", { class: "parts" }, Object.entries(turn.rewards).map(part)),
+      turn.advantages && advantageView(turn.advantages, scale),
       html("details", turn.well_formed ? {} : { open: "" }, html("summary", {}, "Raw reply"), pre(turn.reply)),
     ),
   );
@@ -51,8 +63,13 @@ const tone = (episode) => (isScored(episode) ? "" : episode.success ? "good" : "
 
 const totalReward = (episode) => sum(episode.turns.flatMap((turn) => Object.values(turn.rewards)));
 
-const episodeView = (episode) => [
-  ...episode.turns.map(turnView),
+const largestAdvantage = (episodes) =>
+  episodes
+    .flatMap((episode) => episode.turns.flatMap((turn) => turn.advantages ?? []))
+    .reduce((most, [, advantage]) => Math.max(most, Math.abs(advantage)), 1e-3);
+
+const episodeView = (episode, scale) => [
+  ...episode.turns.map((turn, index) => turnView(turn, index, scale)),
   html(
     "div",
     { class: "card turn" },
@@ -75,7 +92,8 @@ function episodeBrowser(runs) {
   const sets = new Map();
   for (const run of runs) {
     for (const episode of run.episodes) {
-      const name = `${runs.length > 1 ? `${run.name}: ` : ""}step ${episode.step}, ${episode.source.replace("_", ", ")}`;
+      const source = episode.source.replace("_", ", ") + (episode.turns.some((turn) => turn.advantages) ? ", with advantages" : "");
+      const name = `${runs.length > 1 ? `${run.name}: ` : ""}step ${episode.step}, ${source}`;
       sets.set(name, [...(sets.get(name) ?? []), episode]);
     }
   }
@@ -90,7 +108,7 @@ function episodeBrowser(runs) {
 
   function show(episode, button) {
     for (const other of list.children) other.setAttribute("aria-current", other === button);
-    detail.replaceChildren(...episodeView(episode));
+    detail.replaceChildren(...episodeView(episode, largestAdvantage(sets.get(set.value))));
   }
 
   function refresh() {

@@ -4,7 +4,7 @@ function scoreRows(run) {
     const rows = parts ? [...Object.entries(parts), ["average", run.summary]] : [[env, run.summary]];
     return rows.map(([name, row]) => [`${model} on ${name}, ${split}`, row]);
   }
-  const tests = run.summary?.tests ?? run.metrics.filter((row) => row.kind.startsWith("test"));
+  const tests = run.summary?.tests ?? run.tests;
   return tests.flatMap((row) => {
     const name = `${row.stage}, step ${row.step}${row.kind.replace("test", "").replace("_", ", ")}`;
     return [[name, row], ...Object.entries(row.by_env ?? {}).map(([env, scores]) => [`${name}: ${env}`, scores])];
@@ -42,11 +42,19 @@ const recipes = (runs) =>
     .filter((run) => run.recipe)
     .map((run) => html("details", { class: "card" }, html("summary", {}, run.name), pre(run.recipe)));
 
-const ownCurves = (runs) => curves(runs.filter((run) => run.metrics.length));
+const folded = (title, content) => (content.length ? [html("details", {}, html("summary", {}, title), content)] : []);
 
-const runs = JSON.parse(document.getElementById("data").textContent);
-for (const [id, build] of Object.entries({ scores, curves: ownCurves, predictions: predictionBrowser, episodes: episodeBrowser, recipes })) {
-  const [section, content] = [document.getElementById(id), build(runs)];
+const data = JSON.parse(document.getElementById("data").textContent);
+const sections = {
+  comparison: comparisonTables(data),
+  scores: data.comparison && data.runs.length > 3 ? folded("Of each run", scores(data.runs)) : scores(data.runs),
+  ...curves(data),
+  predictions: predictionBrowser(data.runs),
+  episodes: episodeBrowser(data.runs),
+  recipes: data.runs.length > 3 ? folded("Of each run", recipes(data.runs)) : recipes(data.runs),
+};
+for (const [id, content] of Object.entries(sections)) {
+  const section = document.getElementById(id);
   section.hidden = !content.length;
   section.append(...content);
 }

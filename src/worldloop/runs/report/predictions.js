@@ -66,7 +66,7 @@ function comparisonView(row) {
 }
 
 function predictionBrowser(runs) {
-  const rows = runs.flatMap((run) => run.comparisons.map((row) => ({ ...row, run: runs.length > 1 && run.name })));
+  const rows = runs.flatMap((run) => run.predictions.map((row) => ({ ...row, run: runs.length > 1 && run.name })));
   if (!rows.length) return [];
   const domain = select("domain", ["all", ...new Set(rows.map((row) => row.domain))]);
   const verdict = select("verdict", ["all", "different", "exact", "failed"]);

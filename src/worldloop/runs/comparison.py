@@ -1,0 +1,133 @@
+"""Compares runs. Those that differ only in their seed are one arm, with a mean and an interval."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, stdev
+from typing import Any
+
+from worldloop.recipes.changes import settings_of, substance_of
+from worldloop.recipes.schema import Recipe
+from worldloop.runs.folder import RunFolder
+
+Row = dict[str, Any]
+
+_SEEDS = ("seed", "world_model.seed")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A training run, as it was when it was read. `summary` is None until it has finished."""
+
+    folder: RunFolder
+    recipe: Recipe
+    rows: Sequence[Row]
+    summary: Row | None
+
+    @cached_property
+    def rl_stages(self) -> set[str]:
+        return {stage.name for stage in self.recipe.stages if stage.kind == "rl"}
+
+    def figures(self) -> dict[str, float | None]:
+        """Of a finished run. `validation_mean` is over RL, and so tells how soon it learned."""
+        assert self.summary is not None
+        tests = self.summary["tests"]
+        sampled = [row for row in tests if row["kind"] == "test"]
+        last, before = sampled[-1], [row for row in sampled[:-1] if row["stage"] not in self.rl_stages]
+        greedy = [row for row in tests if row["kind"] == "test_greedy" and row["step"] == last["step"]]
+        in_rl = [row for row in self.rows if row["stage"] in self.rl_stages]
+        validations = [row["score"] for row in in_rl or self.rows if row["kind"] == "validation"]
+        return {
+            "score": last["score"],
+            "before": before[-1]["score"] if before else None,
+            "greedy": greedy[-1]["score"] if greedy else None,
+            "validation": validations[-1] if validations else None,
+            "validation_mean": fmean(validations) if validations else None,
+            "state_accuracy": last["state_accuracy"],
+            "prediction_accuracy": last["prediction_accuracy"],
+            "rl_episodes": sum(row["episodes"] for row in in_rl if row["kind"] == "train"),
+            "seconds": self.summary["seconds"],
+        }
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    runs: Sequence[Run]
+
+
+def arms_of(folders: Sequence[RunFolder]) -> list[Arm]:
+    """In the order given. The folders of `eval` and `wm bench` are passed over."""
+    groups: list[list[Run]] = []
+    for folder in (folder for folder in folders if folder.recipe_file.exists()):
+        run = Run(folder, folder.recipe(), folder.metrics(), folder.summary())
+        if group := next((group for group in groups if _belongs(run, group)), None):
+            group.append(run)
+        else:
+            groups.append([run])
+    names = [_name(group) for group in groups]
+    return [
+        Arm(name if names.count(name) == 1 else str(group[0].folder.path), group)
+        for name, group in zip(names, groups, strict=True)
+    ]
+
+
+def _belongs(run: Run, group: Sequence[Run]) -> bool:
+    """A sweep's arms stay apart even if they differ in nothing that should matter, such as `memory`."""
+    first = group[0]
+    if any(run.recipe.seed == other.recipe.seed for other in group) or _arm_folder(run) != _arm_folder(first):
+        return False
+    return _unseeded(substance_of(run.recipe)) == _unseeded(substance_of(first.recipe))
+
+
+def _arm_folder(run: Run) -> str | None:
+    path = run.folder.path.resolve()
+    return path.parent.name if path.name == f"seed-{run.recipe.seed}" else None
+
+
+def _name(group: Sequence[Run]) -> str:
+    names = [run.folder.path.resolve().name for run in group]
+    return _arm_folder(group[0]) or (", ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} more")
+
+
+def _unseeded(settings: Mapping[str, Any]) -> Row:
+    return {key: value for key, value in settings.items() if key not in _SEEDS}
+
+
+def over_seeds(values: Sequence[float]) -> Row:
+    """The mean, and Student's 95% interval for it, which takes two values or more."""
+    from scipy.special import stdtrit  # slow to import
+
+    mean, count = fmean(values), len(values)
+    reach = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count) if count > 1 else None
+    return {"mean": mean, "interval": None if reach is None else [mean - reach, mean + reach], "values": list(values)}
+
+
+def compare(arms: Sequence[Arm]) -> Row:
+    """A row for each arm, from its finished runs. `difference` is from the first arm's score, seed by seed."""
+    finished = [{run.recipe.seed: run.figures() for run in arm.runs if run.summary} for arm in arms]
+    settings = [_unseeded(settings_of(arm.runs[0].recipe)) for arm in arms]
+    keys = dict.fromkeys(key for one in settings for key in one)
+    differing = [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
+    rows = []
+    for arm, own, chosen in zip(arms, finished, settings, strict=True):
+        seeds, first = sorted(own), finished[0]
+        columns = {name: [own[seed][name] for seed in seeds] for name in (own[seeds[0]] if seeds else ())}
+        paired = [(own[seed]["score"] or 0) - (first[seed]["score"] or 0) for seed in seeds if seed in first]
+        rows.append(
+            {
+                "name": arm.name,
+                "settings": {key: chosen.get(key) for key in differing},
+                "seeds": seeds,
+                "unfinished": len(arm.runs) - len(seeds),
+                "difference": over_seeds(paired) if paired and own is not first else None,
+            }
+            | {name: _over_all(values) for name, values in columns.items()}
+        )
+    return {"arms": rows}
+
+
+def _over_all(values: Sequence[float | None]) -> Row | None:
+    present = [value for value in values if value is not None]
+    return over_seeds(present) if len(present) == len(values) else None

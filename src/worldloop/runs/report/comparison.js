@@ -1,0 +1,39 @@
+const COLUMNS = {
+  before: "before RL",
+  greedy: "greedy",
+  validation: "last validation",
+  state_accuracy: "stated state",
+  prediction_accuracy: "predicted state",
+};
+
+const withInterval = ({ mean, interval }, write) => [
+  html("strong", {}, write(mean)),
+  interval && html("span", { class: "faint" }, ` ${interval.map(write).join(" to ")}`),
+];
+
+const swatch = (index) => html("span", { style: `color: ${colourOf(index)}` }, "● ");
+
+function comparisonTables({ comparison }) {
+  if (!comparison) return [];
+  const { arms } = comparison;
+  const columns = Object.keys(COLUMNS).filter((key) => arms.some((arm) => arm[key]));
+  const rows = arms.map((arm, index) => [
+    [swatch(index), arm.name, arm.unfinished ? html("span", { class: "bad" }, ` ${arm.unfinished} unfinished`) : null],
+    arm.score ? withInterval(arm.score, (value) => fixed(value, 3)) : "–",
+    arm.score ? html("span", { title: `seeds ${arm.seeds.join(", ")}` }, arm.score.values.map((value) => fixed(value)).join(", ")) : "–",
+    arm.difference ? withInterval(arm.difference, signed) : "",
+    ...columns.map((key) => fixed(arm[key]?.mean)),
+    arm.rl_episodes ? Math.round(arm.rl_episodes.mean).toLocaleString("en") : "–",
+  ]);
+  const headings = ["", "test score", "by seed", "from the first row", ...columns.map((key) => COLUMNS[key]), "RL episodes"];
+  const keys = Object.keys(arms[0].settings);
+  const written = (value) => (value === null ? "–" : typeof value === "string" ? value : JSON.stringify(value));
+  const settings = keys.map((key) => [key, ...arms.map((arm) => written(arm.settings[key]))]);
+  return [
+    html("div", { class: "card comparing" }, table(headings, rows)),
+    html("p", { class: "faint" }, "Means over seeds, with Student's 95% intervals. A difference is taken seed by seed. Choose by validation, not by the test."),
+    keys.length
+      ? html("details", { class: "card" }, html("summary", {}, `What differs: ${keys.length} of the settings`), table(["", ...arms.map((arm) => arm.name)], settings))
+      : null,
+  ].filter(Boolean);
+}

@@ -1,0 +1,152 @@
+"""Runs a grid of recipes into one folder, here or in several processes, and compares them."""
+
+import asyncio
+import logging
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from worldloop.envs.children import Child, ChildDied, Parent
+from worldloop.errors import RunError, UsageError
+from worldloop.recipes.grid import Cell, cells_of
+from worldloop.recipes.schema import Recipe
+from worldloop.runs.comparison import arms_of, compare
+from worldloop.runs.files import encode, remove, write_text
+from worldloop.runs.folder import RunFolder
+from worldloop.runs.interrupts import run_interruptibly
+from worldloop.runs.report import write_report
+from worldloop.runs.sweep_folder import SweepFolder
+from worldloop.runs.watcher import Watcher
+from worldloop.training.preparation import check_parts
+from worldloop.training.sharing import Shared
+
+log = logging.getLogger(__name__)
+
+Failure = UsageError | RunError
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    recipe: Recipe
+    run: Path
+    shared: Path
+
+    def do(self, watcher: Watcher) -> Failure | None:
+        """One run that fails, as a learning rate that is too high will, does not stop the others."""
+        try:
+            Shared(self.shared, watcher).train(self.recipe, RunFolder(self.run))
+        except (UsageError, RunError) as error:
+            return error
+        return None
+
+
+def sweep(
+    recipe: str | Path,
+    grid: Sequence[str],
+    out: str | Path,
+    *,
+    seeds: int = 3,
+    jobs: int = 1,
+    watcher: Watcher | None = None,
+) -> dict[str, Any]:
+    """Runs a recipe with each combination of `grid`, such as `["stages.rl.lr=1e-4,3e-4"]`, or resumes that.
+
+    Gives the comparison of all the runs in `out`, those of earlier sweeps included.
+    """
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UsageError("a sweep does not run under torchrun; set cluster.learners in its place")
+    if jobs < 1:
+        raise UsageError(f"jobs must be 1 or more, not {jobs}")
+    cells, folder, watcher = cells_of(recipe, grid, seeds), SweepFolder(Path(out)), watcher or Watcher()
+    for cell in cells:
+        check_parts(cell.recipe)
+    with folder.claim("sweep"):
+        todo = _jobs_for(cells, folder)
+        failures = _do_all(todo, min(jobs, len(todo)), watcher)
+        summary = compare(arms_of(folder.runs()))
+        if summary["arms"]:
+            write_report([folder], folder.report_file)
+            write_text(folder.summary_file, encode(summary, indent=2))
+    for name, error in failures.items():
+        kind = UsageError if isinstance(error, UsageError) else RunError
+        raise kind(
+            f"{len(failures)} of {len(cells)} runs failed, and the same command tries them again. {name}: {error}"
+        )
+    return summary
+
+
+def _jobs_for(cells: Sequence[Cell], folder: SweepFolder) -> list[Job]:
+    """A recipe that the folder has already, under any name, is not run a second time."""
+    present = [(run.recipe(), run) for run in folder.runs() if run.recipe_file.exists()]
+    todo, named = [], []
+    for cell in cells:
+        own = next((run for recipe, run in present if recipe == cell.recipe), None)
+        run = own or folder.run(cell.arm, cell.recipe.seed)
+        run.check_resumable(cell.recipe)
+        named.append(run.path.parent.name)
+        if not (own and own.summary()):
+            todo.append(Job(f"{named[-1]}, seed {cell.recipe.seed}", cell.recipe, run.path, folder.shared))
+    folder.note_arms(named)
+    if todo:
+        remove(folder.summary_file)
+    log.info("%d of the sweep's %d runs are still to do", len(todo), len(cells))
+    return todo
+
+
+def _do_all(todo: Sequence[Job], processes: int, watcher: Watcher) -> dict[str, Failure]:
+    failures: dict[str, Failure] = {}
+
+    def finish(job: Job, failure: Failure | None) -> None:
+        if failure:
+            failures[job.name] = failure
+            log.warning("%s failed: %s", job.name, failure)
+        else:
+            log.info("%s is finished", job.name)
+        watcher.advance()
+
+    watcher.begin("runs", len(todo))
+    try:
+        if processes > 1:
+            run_interruptibly(_in_children(todo, processes, finish))
+        else:
+            for job in todo:
+                log.info("%s", job.name)
+                finish(job, job.do(watcher))
+    finally:
+        watcher.end()
+    return failures
+
+
+async def _in_children(todo: Sequence[Job], count: int, finish: Callable[[Job, Failure | None], None]) -> None:
+    waiting, threads = iter(todo), max(torch.get_num_threads() // count, 1)
+
+    async def work() -> None:
+        child = await Child.start(__name__)
+        try:
+            for job in waiting:
+                child = child if child.alive else await Child.start(__name__)
+                try:
+                    finish(job, pickle.loads(await child.ask(pickle.dumps((job, threads)))))
+                except ChildDied as death:
+                    finish(job, RunError(f"its process {death}"))
+        finally:
+            await child.stop()
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(count):
+            group.create_task(work())
+
+
+def main() -> None:
+    """A child's life."""
+    parent = Parent()
+    while request := parent.receive():
+        job, threads = pickle.loads(request)
+        torch.set_num_threads(threads)
+        parent.answer(pickle.dumps(job.do(Watcher())))
