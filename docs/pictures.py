@@ -6,8 +6,8 @@ from PIL import Image
 
 from worldloop import Episode, evaluate, save_gif
 from worldloop.envs.loading import SUITE
-from worldloop.envs.manipulation import Manipulation
-from worldloop.envs.navigation import Navigation
+from worldloop.envs.manipulation.env import Manipulation
+from worldloop.envs.navigation.env import Navigation
 
 IMAGES = Path(__file__).with_name("images")
 SIDE, GAP = 320, 8

@@ -15,7 +15,7 @@ from worldloop.envs.handle import EnvSpec
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Task
 from worldloop.episode import Message, Reply
-from worldloop.models import Request, Sampling
+from worldloop.models.base import Request, Sampling
 from worldloop.models.budget import TokenBudget
 from worldloop.models.sampler import Sampler
 from worldloop.recipes.schema import AgentSettings, MemorySettings, Stage

@@ -17,7 +17,7 @@ from benchmarks.race.workloads import Seats, observation
 from worldloop import Observation, Step
 from worldloop.models import drafts
 from worldloop.models.scoring import Sample
-from worldloop.recipes import Recipe
+from worldloop.recipes.schema import Recipe
 from worldloop.training.learner import Learner
 
 

@@ -8,7 +8,7 @@ from worldloop.envs.handle import EnvSpec
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Tasks
 from worldloop.episode import Reply
-from worldloop.models import Request
+from worldloop.models.base import Request
 from worldloop.recipes.schema import AgentSettings
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play

@@ -9,8 +9,8 @@ from random import Random
 from statistics import median, quantiles
 
 from worldloop import Env
-from worldloop.envs.manipulation import Manipulation
-from worldloop.envs.navigation import Navigation
+from worldloop.envs.manipulation.env import Manipulation
+from worldloop.envs.navigation.env import Navigation
 
 
 def megabytes() -> float:

@@ -2,26 +2,31 @@
 
 from typing import TYPE_CHECKING
 
-from worldloop.envs import Env
+from worldloop.envs.base import Env
 from worldloop.episode import Ending, Episode, Message, Observation, Reference, State, Step, Turn
 from worldloop.errors import RunError, UsageError
 from worldloop.lazy import lazy_exports
-from worldloop.reasoning import GridState, Reward
+from worldloop.reasoning.grid_state import GridState
+from worldloop.reasoning.rewards import Reward
 from worldloop.runs.watcher import Watcher
 
 if TYPE_CHECKING:
-    from worldloop.evaluation import evaluate
-    from worldloop.recipes import load_recipe
+    from worldloop.evaluation.job import Evaluation, evaluate
+    from worldloop.recipes.loading import load_recipe
+    from worldloop.recipes.schema import Recipe
     from worldloop.runs.gif import save_gif
-    from worldloop.training import sweep, train
+    from worldloop.training.launch import train
+    from worldloop.training.sweeps import sweep
 
 __all__ = [
     "Ending",
     "Env",
     "Episode",
+    "Evaluation",
     "GridState",
     "Message",
     "Observation",
+    "Recipe",
     "Reference",
     "Reward",
     "RunError",
@@ -38,5 +43,12 @@ __all__ = [
 ]
 
 __getattr__ = lazy_exports(
-    __name__, evaluate="evaluation", load_recipe="recipes", save_gif="runs.gif", sweep="training", train="training"
+    __name__,
+    Evaluation="evaluation.job",
+    Recipe="recipes.schema",
+    evaluate="evaluation.job",
+    load_recipe="recipes.loading",
+    save_gif="runs.gif",
+    sweep="training.sweeps",
+    train="training.launch",
 )

@@ -202,6 +202,10 @@ class Reply:
     version: int = 0
     calls: tuple[Call, ...] = ()
 
+    @property
+    def whole(self) -> str:
+        return self.prefill + self.text
+
 
 @dataclass(frozen=True)
 class Turn:

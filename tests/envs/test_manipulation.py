@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.games import run_episodes, spec
-from worldloop.envs.manipulation import Manipulation
+from worldloop.envs.manipulation.env import Manipulation
 from worldloop.envs.manipulation.goals import skill
 from worldloop.rollout.scripted import SCRIPTED
 

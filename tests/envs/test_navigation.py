@@ -10,8 +10,8 @@ import pytest
 from tests.games import run_episodes, spec
 from worldloop import UsageError
 from worldloop.envs import camera
-from worldloop.envs.manipulation import Manipulation
-from worldloop.envs.navigation import Navigation
+from worldloop.envs.manipulation.env import Manipulation
+from worldloop.envs.navigation.env import Navigation
 from worldloop.envs.navigation.furniture import KINDS
 from worldloop.envs.navigation.rooms import Piece, Pose, Room, generate
 from worldloop.envs.navigation.scene import mjcf
@@ -121,7 +121,8 @@ def test_the_expert_arrives_and_a_random_walk_seldom_does():
 def test_another_process_draws_the_same_tasks_and_can_still_import_triton():
     script = (
         "import importlib.util\nfrom worldloop.episode import image_digest\n"
-        "from worldloop.envs.navigation import Navigation\nfrom worldloop.envs.manipulation import Manipulation\n"
+        "from worldloop.envs.navigation.env import Navigation\n"
+        "from worldloop.envs.manipulation.env import Manipulation\n"
         "for game in Navigation(size=32), Manipulation(size=32):\n"
         "    game.reset(5); seen = game.step(game.expert()).observation\n"
         "    print(image_digest(seen.images[0]), len(seen.text), game.task_key())\n"

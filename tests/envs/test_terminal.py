@@ -10,7 +10,7 @@ import pytest
 from worldloop import UsageError, evaluate
 from worldloop.envs import sandbox
 from worldloop.envs.handle import EnvSpec
-from worldloop.envs.terminal import Terminal
+from worldloop.envs.terminal.env import Terminal
 from worldloop.rollout.checks import check_env
 
 pytestmark = pytest.mark.needs("bubblewrap")

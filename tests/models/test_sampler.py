@@ -13,7 +13,7 @@ from worldloop.envs.handle import EnvSpec
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Task
 from worldloop.episode import Message, Tokens
-from worldloop.models import Request, Sampling
+from worldloop.models.base import Request, Sampling
 from worldloop.models.drafts import Draft, extend
 from worldloop.models.lru import LRU
 from worldloop.recipes.schema import AgentSettings

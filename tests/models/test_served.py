@@ -19,7 +19,7 @@ from tests.scripted_server import Response, ScriptedServer, completion, in_turn,
 from worldloop import Observation
 from worldloop.episode import Message, Reply
 from worldloop.errors import BudgetSpent, ContextFull, ModelError, RunError, UsageError
-from worldloop.evaluation import evaluate
+from worldloop.evaluation.job import evaluate
 from worldloop.models.base import Request, Sampling
 from worldloop.models.ledger import usage_in
 from worldloop.players import open_model

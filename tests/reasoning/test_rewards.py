@@ -36,8 +36,7 @@ def test_the_published_bonus_pays_for_stalling():
     assert discounted(paid(settings, turn(), turn(), turn(10)), 0.95) == pytest.approx(13.3, abs=0.01)
 
 
-PUBLISHED_RECIPES = ("vagen", "one-gpu", "eight-gpus", "many-machines")  # the last three keep vagen-full's rewards
-DEFAULT_RECIPES = [load_recipe(name) for name in built_in_recipes() if not name.startswith(PUBLISHED_RECIPES)]
+DEFAULT_RECIPES = [load_recipe(name) for name in built_in_recipes() if not name.startswith("vagen")]
 SHAPINGS = [(RewardSettings(shaping=shaping, **PUBLISHED), 0.95) for shaping in ("penalty", "mean")]
 SHAPINGS += [
     (recipe.rewards, recipe.stages[-1].algorithm.gamma_turn)

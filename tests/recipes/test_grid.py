@@ -6,7 +6,8 @@ from worldloop.recipes.grid import cells_of
 
 def test_a_grid_is_every_combination_with_each_seed():
     cells = cells_of("demo", ["seed=4", "stages.rl.lr=1e-4, 3e-4", "rewards.state+rewards.prediction=0.1,0.2"], 2)
-    found = [(one.stages[1].lr, one.rewards.state, one.rewards.prediction, one.seed) for one in (c.recipe for c in cells)]
+    recipes = [cell.recipe for cell in cells]
+    found = [(one.stages[1].lr, one.rewards.state, one.rewards.prediction, one.seed) for one in recipes]
     assert found == [(lr, weight, weight, seed) for lr in (1e-4, 3e-4) for weight in (0.1, 0.2) for seed in (4, 5)]
     assert cells[-1].arm == "lr=3e-4,state+prediction=0.2"
 

@@ -8,12 +8,12 @@ from tests.scripted_server import ScriptedServer, completion, in_turn
 from tests.tiny_models import byte_tokenizer
 from tests.tool_games import FUNCTION_CALLS, OPEN, Drawers, action
 from worldloop import Observation, Step, UsageError, load_recipe
-from worldloop.evaluation import evaluate
+from worldloop.evaluation.job import evaluate
 from worldloop.models.chat import Chat
 from worldloop.recipes.schema import AgentSettings
 from worldloop.rollout.agent import Agent
-from worldloop.training import train
 from worldloop.training.batch import samples_of, tokenised, traces_of
+from worldloop.training.launch import train
 
 DRAWERS = "tests.tool_games:Drawers"
 TOOL_CALL = {"strategy": "tool_call"}

@@ -8,8 +8,6 @@ from worldloop.cli.commands import app
 from worldloop.cli.console import ConsoleHandler, errors
 from worldloop.errors import RunError, UsageError
 
-__all__ = ["main"]
-
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -71,7 +71,7 @@ def train(
     if out is None:
         raise UsageError("give the run a folder with --out, or only check it with --dry-run")
     from worldloop.cli.display import Display
-    from worldloop.training import train
+    from worldloop.training.launch import train
 
     with stoppable(resumes=True), results_only(as_json), Display() as display:
         summary = train(settings, out, watcher=display)
@@ -128,7 +128,7 @@ def evaluate(
 ) -> None:
     """Score a model on held-out tasks, with 95% intervals."""
     from worldloop.cli.display import Display
-    from worldloop.evaluation import evaluate
+    from worldloop.evaluation.job import evaluate
     from worldloop.runs.gif import check_name, save_gif
 
     if gif:

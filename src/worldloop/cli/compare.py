@@ -40,7 +40,7 @@ def sweep(
     if out is None:
         raise UsageError("give the sweep a folder with --out, or only check it with --dry-run")
     from worldloop.cli.display import Display
-    from worldloop.training import sweep
+    from worldloop.training.sweeps import sweep
 
     with stoppable(resumes=True), results_only(as_json), Display() as display:
         comparison = sweep(recipe, grid or (), out, seeds=seeds, jobs=jobs, watcher=display)

@@ -1,6 +1,5 @@
 """The interface that every environment implements."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -90,10 +89,3 @@ class Env(ABC):
 
 
 Maker = Callable[[], Env | Awaitable[Env]]
-
-_ATTRIBUTES = tuple(name for name in inspect.get_annotations(Env) if name != "blocking")
-
-
-def attributes_of(env: Env) -> dict[str, Any]:
-    """What another environment copies, to stand in for this one."""
-    return {name: getattr(env, name) for name in _ATTRIBUTES}

@@ -68,6 +68,11 @@ def named_failures(spec: EnvSpec, call: str) -> Iterator[None]:
         raise EnvError(f"{spec.label}: {call}() raised {locate(error)}") from error
 
 
+async def awaited(result: Any) -> Any:
+    """The result of a user's function, which may be async."""
+    return await result if inspect.isawaitable(result) else result
+
+
 class _Thread:
     """A daemon thread: unlike an executor's, it lets the process exit while a call hangs."""
 

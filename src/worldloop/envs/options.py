@@ -1,10 +1,13 @@
 """Checks of an environment's options."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import UnionType
+from typing import Any, TypeVar
 
 from worldloop.errors import UsageError, suggest
+
+Read = TypeVar("Read")
 
 
 def require(name: str, value: object, low: float, high: float) -> None:
@@ -24,6 +27,11 @@ def require_kind(name: str, value: object, kind: type | UnionType, wording: str)
     """For an option that may be left out."""
     if value is not None and not isinstance(value, kind):
         raise ValueError(f"{name} must be {wording}, not {value!r}")
+
+
+def read_options(kind: Callable[..., Read], options: Mapping[str, Any]) -> Read:
+    require_known("it", kind, options)
+    return kind(**options)
 
 
 def require_known(name: str, taker: Callable[..., object], options: Iterable[str]) -> None:

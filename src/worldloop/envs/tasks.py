@@ -6,7 +6,7 @@ import logging
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
 from worldloop.envs.handle import EnvHandle, EnvSpec
 from worldloop.envs.pool import EnvPool
@@ -19,6 +19,7 @@ Split = Literal["train", "validation", "test"]
 
 Part = tuple[float, float]
 """A range from 0 to 1, in which a hash of its key places each training task."""
+Item = TypeVar("Item")
 WHOLE: Part = (0.0, 1.0)
 
 _SPLIT_NAMES: Mapping[str, Split] = {
@@ -34,6 +35,13 @@ def split_of(key: str) -> Split:
     """8 keys in 10 are for training, 1 for validation and 1 for the test."""
     bucket = derive_seed("split", key) % 10
     return "test" if bucket == 0 else "validation" if bucket == 1 else "train"
+
+
+def fill_empty(splits: Mapping[Split, list[Item]], order: Sequence[Split]) -> None:
+    """Chance may leave a split of a short list empty. It then gets the last of the largest, if that can spare one."""
+    for split in order:
+        if not splits[split] and len(largest := max(splits.values(), key=len)) > 1:
+            splits[split].append(largest.pop())
 
 
 def split_named(name: str) -> Split | None:

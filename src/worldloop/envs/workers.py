@@ -4,30 +4,22 @@ The two ends exchange pickles over a private pipe. Both run the user's own code,
 """
 
 import asyncio
-import inspect
 import pickle
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from worldloop.envs.base import Env, attributes_of
+from worldloop.envs.base import Env
 from worldloop.envs.children import Child, ChildDied, Parent
-from worldloop.envs.handle import EnvSpec, named_failures
+from worldloop.envs.handle import EnvSpec, awaited, named_failures
 from worldloop.envs.loading import env_class
+from worldloop.envs.stand_in import StandIn, attributes_of
 from worldloop.episode import Step
 from worldloop.errors import EnvError, RunError, UsageError, first_line
 
 
-def _forwarded(name: str) -> Any:
-    async def method(self: "InWorker", *arguments: Any) -> Any:
-        return await self._call(name, *arguments)
-
-    return method
-
-
-class InWorker(Env):
+class InWorker(StandIn):
     """Stands in for the environment. Its attributes are copied over after every call."""
 
     def __init__(self, child: Child) -> None:
@@ -37,29 +29,20 @@ class InWorker(Env):
     async def start(cls, spec: EnvSpec, folder: Path | None) -> Self:
         env = cls(await Child.start(__name__))
         try:
-            await env._call("__init__", spec, folder)
+            await env.forward("__init__", spec, folder)
         except BaseException:
             await env._child.stop()
             raise
         return env
 
-    reset = _forwarded("reset")
-    step = _forwarded("step")
-    state = _forwarded("state")
-    expert = _forwarded("expert")
-    explain = _forwarded("explain")
-    initial_state = _forwarded("initial_state")
-    task_key = _forwarded("task_key")
-    splits = _forwarded("splits")
-
     async def close(self) -> None:
         try:
             if self._child.alive:
-                await self._call("close")
+                await self.forward("close")
         finally:
             await self._child.stop()
 
-    async def _call(self, name: str, *arguments: Any) -> Any:
+    async def forward(self, name: str, *arguments: Any) -> Any:
         try:
             result, attributes = pickle.loads(await self._child.ask(pickle.dumps((name, arguments))))
         except ChildDied as death:
@@ -84,18 +67,13 @@ async def _serve(parent: Parent) -> None:
                     spec, folder = arguments
                     with named_failures(spec, name):
                         prepared = env_class(spec.name, spec.options).prepare(spec.options, folder)
-                        env, result = await _result(await shared.enter_async_context(prepared)), None
+                        env, result = await awaited((await shared.enter_async_context(prepared))()), None
                 else:
                     with named_failures(spec, name):
-                        result = await _result(getattr(env, name), *arguments)
+                        result = await awaited(getattr(env, name)(*arguments))
                 parent.answer(_packed(name, result, env))
             except (UsageError, RunError) as error:
                 parent.answer(pickle.dumps((error, None)))
-
-
-async def _result(call: Callable[..., Any], *arguments: Any) -> Any:
-    result = call(*arguments)
-    return await result if inspect.isawaitable(result) else result
 
 
 def _packed(name: str, result: Any, env: Env) -> bytes:

@@ -5,49 +5,29 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from worldloop.envs.base import Env, attributes_of
 from worldloop.envs.handle import EnvHandle, EnvSpec, named_failures
 from worldloop.envs.loading import env_class
-from worldloop.episode import Observation, Step
+from worldloop.envs.stand_in import StandIn, attributes_of
 
 _OUTER_DEADLINE_ONLY = 1e9  # seconds
 
 
-def _forwarded(name: str) -> Any:
-    async def method(self: "Wrapper") -> Any:
-        return await getattr(self.inner, name)()
-
-    return method
-
-
-class Wrapper(Env):
-    """As it stands, it changes nothing. The inner environment's attributes are copied over after every call."""
+class Wrapper(StandIn):
+    """As it stands, it changes nothing. The inner one's attributes are copied over after each reset and step."""
 
     blocking = False
 
     def __init__(self, inner: EnvHandle) -> None:
         self.inner, self.most_instances = inner, inner.env.most_instances
 
-    async def reset(self, seed: int) -> Observation:
-        observation = await self.inner.reset(seed)
-        self.refresh()
-        return observation
-
-    async def step(self, action: str) -> Step:
-        step = await self.inner.step(action)
-        self.refresh()
-        return step
+    async def forward(self, name: str, *arguments: Any) -> Any:
+        result = await getattr(self.inner, name)(*arguments)
+        if name in ("reset", "step"):
+            self.refresh()
+        return result
 
     def refresh(self) -> None:
         vars(self).update(attributes_of(self.inner.env))
-
-    close = _forwarded("close")
-    state = _forwarded("state")
-    expert = _forwarded("expert")
-    explain = _forwarded("explain")
-    initial_state = _forwarded("initial_state")
-    task_key = _forwarded("task_key")
-    splits = _forwarded("splits")
 
 
 @asynccontextmanager

@@ -1,7 +1,7 @@
 """Plays and scores held-out tasks, for an evaluation or for a run's own tests."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from worldloop.evaluation.resuming import Kept
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import Player, play
 from worldloop.rollout.scores import by_env, score
-from worldloop.runs.watcher import Watcher
+from worldloop.runs.watcher import Watcher, activity
 
 
 def repeated(tasks: Sequence[Task], samples: int) -> list[Task]:
@@ -50,14 +50,9 @@ async def play_held_out(
     return [episode or next(played) for episode in earlier]
 
 
-@contextmanager
-def watched(watcher: Watcher, tasks: Sequence[Task], split: Split, done: int = 0) -> Iterator[None]:
+def watched(watcher: Watcher, tasks: Sequence[Task], split: Split, done: int = 0) -> AbstractContextManager[None]:
     labels = {task.env.label for task in tasks}
-    watcher.begin(f"{split}, {min(labels)}" if len(labels) == 1 else split, len(tasks), done)
-    try:
-        yield
-    finally:
-        watcher.end()
+    return activity(watcher, f"{split}, {min(labels)}" if len(labels) == 1 else split, len(tasks), done)
 
 
 def score_row(episodes: Sequence[Episode], by_category: bool = True) -> dict[str, Any]:

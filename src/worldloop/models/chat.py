@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib.resources import files
@@ -17,6 +17,7 @@ from worldloop.models.lru import LRU
 from worldloop.models.tool_forms import RESULT_CLOSE, RESULT_OPEN, NativeForm, in_plain_form, native_form
 from worldloop.models.wire import images_after_results, tool_fields, tool_schemas
 from worldloop.reasoning.calls import CALL_CLOSE, CALL_OPEN, Tools, read_calls, split_thought, to_json, write_calls
+from worldloop.reasoning.names import any_of
 
 _SENTINEL = "worldloop sentinel reply"
 _PREFILL = re.compile(r"<think>\s*(?:</think>\s*)?\Z")
@@ -31,10 +32,6 @@ _EXCHANGE = (_QUESTION, Message("assistant", Observation(_SENTINEL)))
 
 def template_text(name: str) -> str:
     return files(__package__).joinpath("templates", f"{name}.jinja").read_text(encoding="utf-8").rstrip("\n")
-
-
-def _any_of(words: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")
 
 
 def _broken(markup: re.Pattern[str], text: str) -> str:
@@ -53,10 +50,10 @@ class Chat:
         self.image_id: int = getattr(config, "image_token_id", -1) if self.sees else -1
 
         added = self.tokenizer.added_tokens_decoder.values()
-        self._special = _any_of(token.content for token in added if token.special)
+        self._special = re.compile(any_of(token.content for token in added if token.special))
         # Tags such as Qwen's <tool_response> are tokens of their own, and yet not special.
         tags = [token.content for token in added if token.special or _TAG.fullmatch(token.content)]
-        self._markup = _any_of([*tags, CALL_OPEN, CALL_CLOSE, RESULT_OPEN, RESULT_CLOSE])
+        self._markup = re.compile(any_of([*tags, CALL_OPEN, CALL_CLOSE, RESULT_OPEN, RESULT_CLOSE]))
         self._encoded: LRU[tuple[int, ...]] = LRU(_CACHED_TOKENS, len)
         self._picture_lengths: dict[tuple[int, int], int] = {}
         self._has_system_role = self._accepts_system_role()
@@ -107,19 +104,18 @@ class Chat:
         return Trace(Tokens(ids[:1]), ids[1:], (0.0,) * len(ids[1:]))
 
     def decode(self, ids: Sequence[int]) -> str:
-        kept = ids[:-1] if ids[-1] in self.stop_ids else ids
-        return self.tokenizer.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return self._spelt(ids[:-1] if ids[-1] in self.stop_ids else ids)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token's text. A character that takes several tokens goes to the last of them."""
         pieces, start = [], 0
         for end in range(1, len(ids) + 1):
             # Some tokenizers drop the space before a first word, so the token before is decoded along with it.
-            lead, text = (self.tokenizer.decode(ids[max(start - 1, 0) : stop]) for stop in (start, end))
+            lead, text = (self._spelt(ids[max(start - 1, 0) : stop]) for stop in (start, end))
             if text.endswith("\ufffd") and end < min(start + _UTF8_BYTES, len(ids)):
                 pieces.append("")
             else:
-                pieces.append(text[len(lead) :] if text.startswith(lead) else self.tokenizer.decode(ids[start:end]))
+                pieces.append(text[len(lead) :] if text.startswith(lead) else self._spelt(ids[start:end]))
                 start = end
         return pieces
 
@@ -149,6 +145,9 @@ class Chat:
             while short and short[end] == long[end] != self.image_id:
                 del short[end], long[end]
         return short, long
+
+    def _spelt(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def _end_of(self, calls: Sequence[Call]) -> int:
         native = self.native_tools if calls else None

@@ -72,7 +72,7 @@ def write_calls(calls: Sequence[Call]) -> str:
 
 def written(reply: Reply) -> str:
     """The whole reply, with its calls in the plain form."""
-    return "\n".join(filter(None, [reply.prefill + reply.text, write_calls(reply.calls)]))
+    return "\n".join(filter(None, [reply.whole, write_calls(reply.calls)]))
 
 
 def read_calls(text: str, tools: Tools) -> tuple[str, tuple[Call, ...]]:

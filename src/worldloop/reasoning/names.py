@@ -1,7 +1,7 @@
 """The words by which a statement may name the player and each kind of object."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -26,6 +26,11 @@ class Names:
     kinds: Mapping[str, str]
 
 
+def any_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of `words` that fits, which never matches if there are none."""
+    return "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
+
+
 def normalise(text: str) -> str:
     return text.lower().replace("_", " ").replace("-", " ")
 
@@ -38,5 +43,4 @@ def names_for(synonyms: tuple[tuple[str, tuple[str, ...]], ...]) -> Names:
     for word, kind in words.items():
         kinds[plural(word)] = kinds[word.removesuffix("s") or word] = kind
     kinds.update(words)
-    longest_first = sorted(kinds, key=len, reverse=True)
-    return Names(rf"(?<![a-z])(?:{'|'.join(map(re.escape, longest_first))})(?![a-z])", kinds)
+    return Names(rf"(?<![a-z])(?:{any_of(kinds)})(?![a-z])", kinds)

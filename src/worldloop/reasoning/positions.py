@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from worldloop.episode import Representation, State
 from worldloop.reasoning.grid_state import MAX_STATEMENT_CHARACTERS
+from worldloop.reasoning.names import any_of
 from worldloop.reasoning.prompt_files import prompt
 
 TOLERANCE = 10
@@ -47,7 +48,7 @@ class Positions(State):
     def _claims(self, statement: str) -> Iterator[tuple[str, tuple[float, ...]]]:
         """A sentence's positions go to its things in order: "red rests on green at (1, 2, 3)" places only red."""
         names = {word: name for name in self.things for word in (name, *self.synonyms.get(name, ()))}
-        words = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        words = any_of(names)
         text = statement.lower().replace("_", " ").replace("\N{MINUS SIGN}", "-")
         for sentence in re.split(r";|\.(?!\d)", text):
             found = list(re.finditer(rf"{_TRIPLE}|\b(?P<name>{words})\b|(?P<denial>\bnot at\b|n't at\b)", sentence))

@@ -65,7 +65,7 @@ class Tagged:
         return self.form.format(**fields)
 
     def parse(self, reply: Reply) -> Parsed:
-        whole = reply.prefill + reply.text
+        whole = reply.whole
         # A template may open a thought for the model to finish, or write an empty one that it cannot take back.
         readings = [whole, _EMPTY_THOUGHT.sub("", whole), reply.text] if reply.prefill else [whole]
         for reading in readings:
@@ -96,7 +96,7 @@ class Raw:
         return ""
 
     def parse(self, reply: Reply) -> Parsed:
-        return Parsed({"answer": reply.prefill + reply.text}, well_formed=True)
+        return Parsed({"answer": reply.whole}, well_formed=True)
 
     def actions(self, parsed: Parsed, actions_per_turn: int, separator: str) -> tuple[str, ...]:
         return (parsed.fields["answer"],)
@@ -111,7 +111,7 @@ class NextObservation(Raw):
     fields = ("think", "answer")
 
     def parse(self, reply: Reply) -> Parsed:
-        reasoning, prediction, tagged = read_prediction(reply.prefill + reply.text)
+        reasoning, prediction, tagged = read_prediction(reply.whole)
         return Parsed({"think": reasoning, "answer": prediction}, well_formed=tagged)
 
     def write(self, fields: Mapping[str, str]) -> str:
@@ -124,7 +124,7 @@ class ToolCall(Raw):
     fields = ("think", "answer")
 
     def parse(self, reply: Reply) -> Parsed:
-        thought, text = (part.strip() for part in split_thought(reply.prefill + reply.text))
+        thought, text = (part.strip() for part in split_thought(reply.whole))
         calls = reply.calls or (response(text),)
         readable = all(call.well_formed for call in calls)
         fields = {

@@ -69,8 +69,10 @@ def _axis(argument: str) -> Axis:
         return Axis(names, [text])
     listed = f"[{text}]"
     read_yaml(listed, argument[:80])  # for its limits and its messages
-    nodes = yaml.compose(listed, yaml.SafeLoader).value
-    return Axis(names, [listed[node.start_mark.index : node.end_mark.index] for node in nodes])
+    root = yaml.compose(listed, yaml.SafeLoader)
+    if not isinstance(root, yaml.SequenceNode):
+        raise UsageError(f'"{argument[:80]}" is not of the form key=a,b,c')
+    return Axis(names, [listed[node.start_mark.index : node.end_mark.index] for node in root.value])
 
 
 def _titles(axes: Sequence[Axis]) -> list[str]:

@@ -1,5 +1,7 @@
 # VAGEN-Full with 4 times the batch: 16 GPUs learn, while workers play one step ahead through vLLM. Needs Ray.
 extends: vagen-full
+rewards:
+  shaping: penalty  # the published bonus pays for stalling
 model:
   device: cuda
 agent:

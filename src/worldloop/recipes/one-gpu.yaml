@@ -1,5 +1,7 @@
 # Qwen2.5-VL-3B with LoRA learns Sokoban on one GPU of 24 GB. It has not been tuned.
 extends: vagen-full
+rewards:
+  shaping: penalty  # the published bonus pays for stalling
 model:
   device: cuda
   lora: {rank: 16}

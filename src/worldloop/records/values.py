@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from pydantic import ValidationError
+
 from worldloop.records.skips import Unusable
 
 MAX_CHARACTERS = 64_000_000
@@ -65,3 +67,9 @@ def _follow(value: Any, path: str) -> Any:
     if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
         return _follow(value[int(step)], rest) if dot else value[int(step)]
     return _follow(unpacked(value.get(step)), rest) if dot and isinstance(value, dict) else None
+
+
+def first_fault(failure: ValidationError) -> str:
+    """The field and the fault, as in "turns.0.action: Field required"."""
+    error = failure.errors()[0]
+    return f"{'.'.join(map(str, error['loc']))}: {error['msg']}"

@@ -1,11 +1,11 @@
 """A user's reward: a function of one episode, or a subclass of `Reward`."""
 
-import inspect
 import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from worldloop.envs.handle import awaited
 from worldloop.envs.loading import blamed_on, import_named
 from worldloop.envs.options import require_known
 from worldloop.episode import Episode
@@ -32,7 +32,7 @@ class OwnReward(Reward):
     async def __call__(self, group: Sequence[Episode]) -> list[Payment]:
         with blamed_on(self.name):
             if self.instance:
-                payments = await _awaited(self.instance(group))
+                payments = await awaited(self.instance(group))
             else:
                 payments = await all_of([self._of_one(episode) for episode in group])
         if not isinstance(payments, Sequence) or len(payments) != len(group):
@@ -40,7 +40,7 @@ class OwnReward(Reward):
         return [self._weighed(payment, episode) for payment, episode in zip(payments, group, strict=True)]
 
     async def _of_one(self, episode: Episode) -> Any:
-        return await _awaited(self.found(episode, **self.settings.options))
+        return await awaited(self.found(episode, **self.settings.options))
 
     def _weighed(self, payment: Any, episode: Episode) -> Payment:
         if isinstance(payment, EpisodeError):
@@ -68,7 +68,3 @@ class OwnReward(Reward):
         if self.instance:
             with blamed_on(self.name):
                 self.instance.load_state_dict(state)
-
-
-async def _awaited(result: Any) -> Any:
-    return await result if inspect.isawaitable(result) else result

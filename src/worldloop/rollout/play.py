@@ -135,7 +135,7 @@ class _Game:
             parsed = agent.strategy.parse(reply)
             actions = agent.strategy.actions(parsed, handle.actions_per_turn, handle.env.separator)
             if not actions and handle.env.lenient:
-                actions = (reply.prefill + reply.text,)
+                actions = (reply.whole,)
             outcome = await act(handle, self.observation, one_by_one(actions))
             after = await _state_after(handle, before)
         accuracy = handle.guard(

@@ -1,5 +1,7 @@
 """How a caller follows a run as it goes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -17,3 +19,12 @@ class Watcher:
 
     def row(self, row: dict[str, Any]) -> None:
         """A row was added to the metrics."""
+
+
+@contextmanager
+def activity(watcher: Watcher, name: str, total: int, done: int = 0) -> Iterator[None]:
+    watcher.begin(name, total, done)
+    try:
+        yield
+    finally:
+        watcher.end()

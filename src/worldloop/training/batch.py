@@ -82,7 +82,7 @@ def tokenised(episode: Episode, agent: Agent, chat: Chat, max_context: int) -> E
     for turn in episode.turns:
         messages = agent.messages(replace(episode, turns=tuple(turns), last_observation=turn.observation))
         reply = turn.reply
-        trace = chat.demonstration(messages, reply.prefill + reply.text, reply.calls, agent.tools(episode))
+        trace = chat.demonstration(messages, reply.whole, reply.calls, agent.tools(episode))
         if len(trace.tokens) > max_context:
             episode = replace(episode, ending=Ending.CONTEXT_LIMIT)
             break

@@ -1,8 +1,6 @@
 """Runs a grid of recipes into one folder, here or in several processes, and compares them."""
 
-import asyncio
 import logging
-import os
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,13 +13,15 @@ from worldloop.envs.children import Child, ChildDied, Parent
 from worldloop.errors import RunError, UsageError
 from worldloop.recipes.grid import Cell, cells_of
 from worldloop.recipes.schema import Recipe
+from worldloop.rollout.together import all_of
 from worldloop.runs.comparison import arms_of, compare
 from worldloop.runs.files import encode, remove, write_text
 from worldloop.runs.folder import RunFolder
 from worldloop.runs.interrupts import run_interruptibly
 from worldloop.runs.report import write_report
 from worldloop.runs.sweep_folder import SweepFolder
-from worldloop.runs.watcher import Watcher
+from worldloop.runs.watcher import Watcher, activity
+from worldloop.training.cluster.ranks import torchruns_ranks
 from worldloop.training.preparation import check_parts
 from worldloop.training.sharing import Shared
 
@@ -59,7 +59,7 @@ def sweep(
 
     Gives the comparison of all the runs in `out`, those of earlier sweeps included.
     """
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if torchruns_ranks()[1] > 1:
         raise UsageError("a sweep does not run under torchrun; set cluster.learners in its place")
     if jobs < 1:
         raise UsageError(f"jobs must be 1 or more, not {jobs}")
@@ -110,16 +110,13 @@ def _do_all(todo: Sequence[Job], processes: int, watcher: Watcher) -> dict[str, 
             log.info("%s is finished", job.name)
         watcher.advance()
 
-    watcher.begin("runs", len(todo))
-    try:
+    with activity(watcher, "runs", len(todo)):
         if processes > 1:
             run_interruptibly(_in_children(todo, processes, finish))
         else:
             for job in todo:
                 log.info("%s", job.name)
                 finish(job, job.do(watcher))
-    finally:
-        watcher.end()
     return failures
 
 
@@ -138,9 +135,7 @@ async def _in_children(todo: Sequence[Job], count: int, finish: Callable[[Job, F
         finally:
             await child.stop()
 
-    async with asyncio.TaskGroup() as group:
-        for _ in range(count):
-            group.create_task(work())
+    await all_of([work() for _ in range(count)])
 
 
 def main() -> None:

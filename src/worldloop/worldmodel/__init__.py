@@ -4,18 +4,20 @@ from typing import TYPE_CHECKING
 
 from worldloop.lazy import lazy_exports
 from worldloop.recipes.schema import RecordSettings
+from worldloop.recipes.sources import ModelSource
 from worldloop.worldmodel.trajectory import Trajectory, Transition, read_trajectories, write_trajectories
 
 if TYPE_CHECKING:
     from worldloop.worldmodel.benchmark.job import BenchSettings, bench
     from worldloop.worldmodel.fiction import write_world
-    from worldloop.worldmodel.importing import import_logs
+    from worldloop.worldmodel.importing.pipeline import import_logs
     from worldloop.worldmodel.recording import record
     from worldloop.worldmodel.scaling import scale
     from worldloop.worldmodel.serving.job import ServeSettings, serve
 
 __all__ = [
     "BenchSettings",
+    "ModelSource",
     "RecordSettings",
     "ServeSettings",
     "Trajectory",
@@ -35,7 +37,7 @@ __getattr__ = lazy_exports(
     BenchSettings="benchmark.job",
     ServeSettings="serving.job",
     bench="benchmark.job",
-    import_logs="importing",
+    import_logs="importing.pipeline",
     record="recording",
     scale="scaling",
     serve="serving.job",

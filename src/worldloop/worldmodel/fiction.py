@@ -20,6 +20,7 @@ from worldloop.players import cache_beside, open_model
 from worldloop.reasoning.prompt_files import prompt
 from worldloop.recipes.sources import ModelSource
 from worldloop.records.skips import Unusable
+from worldloop.records.values import first_fault
 from worldloop.rollout.together import all_of
 from worldloop.runs.files import atomically
 from worldloop.runs.interrupts import run_interruptibly
@@ -72,7 +73,7 @@ async def _design(model: Model, theme: str, seed: int) -> Design:
         except Unusable as problem:
             fault = problem.reason
         except ValidationError as failure:
-            fault = f"{'.'.join(map(str, failure.errors()[0]['loc']))}: {failure.errors()[0]['msg']}"[:300]
+            fault = first_fault(failure)[:300]
     raise UsageError(f"the model gave no usable design in {_TRIES} tries; the last had this fault: {fault}")
 
 

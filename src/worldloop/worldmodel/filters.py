@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
+from worldloop.reasoning.calls import RESPOND
 from worldloop.worldmodel.domains import DOMAINS
 from worldloop.worldmodel.importing.actions import parse_call
 from worldloop.worldmodel.settings import Filter
@@ -44,4 +45,4 @@ def filtered(trajectory: Trajectory, without: Collection[Filter], dropped: Count
 
 def tools_called(trajectory: Trajectory) -> set[str]:
     """Words for the user are no tool."""
-    return {call[0] for turn in trajectory.turns if (call := parse_call(turn.action))} - {"respond"}
+    return {call[0] for turn in trajectory.turns if (call := parse_call(turn.action))} - {RESPOND}

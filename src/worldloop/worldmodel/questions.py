@@ -58,12 +58,12 @@ class Question:
 
         Words that the system prompt or the turn's own action hold are not news, and do not count.
         """
-        news = words_in(self.output) - words_in(self.system) - words_in(self.actions[-1])
-        writers = [number for number, action in enumerate(self.actions[:-1], start=1) if news & words_in(action)]
+        news = vocabulary(self.output) - vocabulary(self.system) - vocabulary(self.actions[-1])
+        writers = [number for number, action in enumerate(self.actions[:-1], start=1) if news & vocabulary(action)]
         return max(writers, default=None)
 
 
-def words_in(text: str) -> set[str]:
+def vocabulary(text: str) -> set[str]:
     return {word for string in strings_in(text) for word in re.findall(r"[^\W\d]\w{2,}", string.lower())}
 
 

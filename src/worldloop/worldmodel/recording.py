@@ -7,7 +7,7 @@ from pathlib import Path
 
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Split, Task, Tasks, draw
-from worldloop.episode import Episode, Step
+from worldloop.episode import Episode
 from worldloop.errors import EpisodeError, UsageError
 from worldloop.players import cache_beside, open_player
 from worldloop.recipes.schema import RecordSettings
@@ -15,10 +15,9 @@ from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play
 from worldloop.rollout.scripted import Scripted
 from worldloop.runs.interrupts import run_interruptibly
-from worldloop.runs.watcher import Watcher
+from worldloop.runs.watcher import Watcher, activity
 from worldloop.worldmodel.domains import domain_named
 from worldloop.worldmodel.trajectory import (
-    Status,
     Trajectory,
     Transition,
     check_replaceable,
@@ -81,8 +80,7 @@ async def _episodes(
                 )
         async with open_player(settings.model, folder, settings.agent.max_context) as opened:
             player = opened if settings.expert_share is None else Scripted(settings.expert_share)
-            watcher.begin("record", settings.episodes)
-            try:
+            with activity(watcher, "record", settings.episodes):
                 async for split, tasks in _tasks(source, settings, seed):
                     played = play(
                         player,
@@ -94,8 +92,6 @@ async def _episodes(
                     )
                     for episode in await played:
                         yield split, episode
-            finally:
-                watcher.end()
 
 
 async def _tasks(source: Tasks, settings: RecordSettings, seed: int) -> AsyncIterator[tuple[Split, Sequence[Task]]]:
@@ -115,7 +111,7 @@ def as_trajectory(episode: Episode, name: str, split: Split) -> Trajectory:
     domain = domain_named(episode.domain)
     task = episode.turns[0].observation.text if episode.turns else ""
     turns = tuple(
-        Transition(domain.spelled(action), step.observation.text, "", step.reward, _status(step), step.instruction)
+        Transition(domain.spelled(action), step.observation.text, "", step.reward, status_of(step), step.instruction)
         for turn in episode.turns
         for action, step in zip(turn.actions, turn.results, strict=True)
     )
@@ -131,7 +127,3 @@ def as_trajectory(episode: Episode, name: str, split: Split) -> Trajectory:
         split=split,
         source=episode.env,
     )
-
-
-def _status(step: Step) -> Status:
-    return status_of(over=step.terminated or step.truncated, success=step.success, valid=step.valid)

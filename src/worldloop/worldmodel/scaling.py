@@ -23,7 +23,7 @@ from worldloop.records.skips import Unusable
 from worldloop.records.values import as_text
 from worldloop.rollout.together import all_of
 from worldloop.runs.interrupts import run_interruptibly
-from worldloop.runs.watcher import Watcher
+from worldloop.runs.watcher import Watcher, activity
 from worldloop.worldmodel.starts import tools_of
 from worldloop.worldmodel.trajectory import Trajectory, check_replaceable, read_trajectories, write_trajectories
 from worldloop.worldmodel.writing import ask_to_write, object_in
@@ -97,8 +97,7 @@ async def _scale(
             result.rejected[problem.reason] += 1
             return None
 
-    watcher.begin("scale", count)
-    try:
+    with activity(watcher, "scale", count):
         async with open_model(source, cache_beside(out)) as model:
             while size := min(count - len(kept), _ROUND, count * _TRIES_FOR_A_TASK - result.drafts):
                 drafts = await all_of([attempt(model, result.drafts + index) for index in range(size)])
@@ -111,8 +110,6 @@ async def _scale(
                     known.append(own)
                     kept.append(replace(task, id=f"scaled-{len(kept)}"))
                     watcher.advance()
-    finally:
-        watcher.end()
     if not kept:
         raise UsageError(
             f"no draft was usable, most often for {result.rejected.most_common(1)[0][0]}; try a stronger model"

@@ -118,7 +118,7 @@ class Simulation:
         reply = await world.model.reply(Request(question.messages, sampling, derive_seed(self._seed, len(turns))))
         if reply.cut:
             raise ModelError(f"the world model's prediction was cut at {sampling.max_tokens} tokens; raise max_tokens")
-        _, prediction, _ = read_prediction(reply.prefill + reply.text)
+        _, prediction, _ = read_prediction(reply.whole)
         turn = read_outcome(asked.action, prediction) if world.style.outcomes else Transition(asked.action, prediction)
         if turn is None:
             raise ModelError(f"the world model's prediction has no outcome: {prediction[-80:]!r}")

@@ -13,6 +13,7 @@ from worldloop.envs.loading import import_named
 from worldloop.envs.tools.uses import words_in
 from worldloop.episode import Observation, Step
 from worldloop.errors import ContextFull, UsageError
+from worldloop.reasoning.calls import RESPOND
 from worldloop.recipes.validation import validate
 from worldloop.worldmodel.domains import DOMAINS, as_json
 from worldloop.worldmodel.judge import Judge, open_judge
@@ -104,5 +105,5 @@ class Simulator(Env):
 def finishes(action: str) -> bool:
     """The terminal's empty list, or a tool agent's last word."""
     parsed = as_json(action)
-    named = isinstance(parsed, dict) and parsed.get("name") in ("finish", "respond")
+    named = isinstance(parsed, dict) and parsed.get("name") in ("finish", RESPOND)
     return parsed == [] or named or words_in(action) is not None

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from worldloop.envs.base import Env
 from worldloop.envs.handle import EnvSpec
 from worldloop.envs.pool import EnvPool
-from worldloop.envs.terminal import Terminal
+from worldloop.envs.terminal.env import Terminal
 from worldloop.episode import Reference
 from worldloop.errors import UsageError
 from worldloop.worldmodel.corpus import Corpus

@@ -15,7 +15,7 @@ from worldloop.worldmodel.corpus import Corpus, file_named
 from worldloop.worldmodel.judge import Judge, open_judge
 from worldloop.worldmodel.masking import keeps_loss
 from worldloop.worldmodel.matching import holds_output, match, same
-from worldloop.worldmodel.questions import Question, ask, observation_message, words_in
+from worldloop.worldmodel.questions import Question, ask, observation_message, vocabulary
 from worldloop.worldmodel.settings import TaskSettings
 from worldloop.worldmodel.verifiers import VERIFIERS, verify
 
@@ -91,7 +91,7 @@ class NextObservation(_OnCorpus):
             return None
         if writer := question.writer:
             return prompt("worldmodel", "why_written", turn=writer)
-        from_start = (words_in(question.output) - words_in(question.actions[-1])) & words_in(
+        from_start = (vocabulary(question.output) - vocabulary(question.actions[-1])) & vocabulary(
             self.trajectory.initial_state
         )
         return prompt("worldmodel", "why_initial" if from_start else "why_action" if question.output else "why_silent")

@@ -10,7 +10,9 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from worldloop.envs.tasks import Split, split_of
+from worldloop.episode import Step
 from worldloop.errors import UsageError
+from worldloop.records.values import first_fault
 from worldloop.runs.files import atomically, decode, encode
 
 log = logging.getLogger(__name__)
@@ -21,10 +23,10 @@ Status = Literal["running", "invalid", "ended", "solved"]
 MAX_LINE_BYTES = 256 * 2**20
 
 
-def status_of(*, over: bool, success: bool, valid: bool) -> Status:
-    if over:
-        return "solved" if success else "ended"
-    return "running" if valid else "invalid"
+def status_of(step: Step) -> Status:
+    if step.terminated or step.truncated:
+        return "solved" if step.success else "ended"
+    return "running" if step.valid else "invalid"
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,7 @@ def parse_trajectory(record: Mapping[str, Any], where: str) -> Trajectory:
     try:
         return _READER.validate_python(record)
     except ValidationError as failure:
-        error = failure.errors()[0]
-        raise UsageError(f"{where}: {'.'.join(map(str, error['loc']))}: {error['msg']}") from None
+        raise UsageError(f"{where}: {first_fault(failure)}") from None
 
 
 def located_trajectories(path: Path) -> Iterator[tuple[int, Trajectory]]:

@@ -71,7 +71,7 @@ class SimulatedUser(Wrapper):
 
     async def _speak(self) -> str:
         def words_of(reply: Reply) -> str:
-            return "" if reply.cut else split_thought(reply.prefill + reply.text)[1].strip()
+            return "" if reply.cut else split_thought(reply.whole)[1].strip()
 
         system = prompt("worldmodel", "user", persona=self.settings.persona, done=DONE)
         data = quoted({**self._brief, "conversation": self._conversation})

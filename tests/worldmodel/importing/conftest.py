@@ -3,7 +3,7 @@ import json
 import pytest
 
 from worldloop.worldmodel import read_trajectories
-from worldloop.worldmodel.importing import import_logs
+from worldloop.worldmodel.importing.pipeline import import_logs
 
 
 @pytest.fixture

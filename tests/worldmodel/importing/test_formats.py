@@ -8,7 +8,7 @@ from tests.worldmodel.importing.logs import call, chat, pairs, seen, skipped
 from worldloop.episode import Ending, Episode, Observation, Reply, Step, Turn
 from worldloop.runs.folder import RunFolder
 from worldloop.worldmodel import Transition, read_trajectories
-from worldloop.worldmodel.importing import import_logs
+from worldloop.worldmodel.importing.pipeline import import_logs
 
 LS = {"command": "ls"}
 SCHEMA = {"name": "bash", "description": "Runs a command.", "parameters": {"type": "object"}}

@@ -46,7 +46,7 @@ def import_logs(
     as_json: AsJson = False,
 ) -> None:
     """Turn agent logs into trajectories, without the reasoning and the keys."""
-    from worldloop.worldmodel.importing import import_logs
+    from worldloop.worldmodel.importing.pipeline import import_logs
 
     report = import_logs(
         files,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from worldloop.envs.base import Maker
-from worldloop.envs.options import require_known
+from worldloop.envs.options import read_options
 from worldloop.envs.questions.entries import question_from
 from worldloop.envs.questions.maths import Maths
 from worldloop.envs.questions.options import Options
@@ -28,8 +28,7 @@ class Dataset(Quiz):
     @classmethod
     @asynccontextmanager
     async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator[Maker]:
-        require_known("it", Options, options)
-        chosen = Options(**options)
+        chosen = read_options(Options, options)
         async with Maths() as maths:
             table = open_table(chosen)
             splits = split_rows(table.digests, table.declared, matching(table, chosen.where))

@@ -15,7 +15,7 @@ from PIL import Image
 
 from worldloop.envs.svg.cleaning import Refused
 from worldloop.envs.svg.drawing import MAX_TEXT, Easel
-from worldloop.envs.tasks import Split, split_named, split_of
+from worldloop.envs.tasks import Split, fill_empty, split_named, split_of
 from worldloop.episode import image_digest
 from worldloop.errors import UsageError, first_line, suggest
 from worldloop.lazy import import_extra
@@ -47,7 +47,7 @@ def picture_key(picture: Image.Image) -> str:
 async def collect(name: str, entries: Iterable[Entry], easel: Easel) -> Collection:
     """Each distinct picture once. An entry that cannot be drawn is left out, with a warning."""
     sources: dict[str, str] = {}
-    splits: dict[str, list[int]] = {split: [] for split in get_args(Split)}
+    splits: dict[Split, list[int]] = {split: [] for split in get_args(Split)}
     skipped = []
     for entry in entries:
         try:
@@ -64,12 +64,10 @@ async def collect(name: str, entries: Iterable[Entry], easel: Easel) -> Collecti
         log.warning("%d of the SVGs in %s are left out, such as %s", len(skipped), name, "; ".join(skipped[:3]))
     if not sources:
         raise UsageError(f"{name} holds no SVG that can be drawn")
-    for split in ("test", "validation", "train"):
-        if not splits[split]:  # as chance may have it in a small collection
-            if len(largest := max(splits.values(), key=len)) < 2:
-                raise UsageError(f"{name} has {len(sources)} distinct pictures, and needs 3 or more to hold some out")
-            splits[split].append(largest.pop())
-    return Collection(list(sources.values()), splits)
+    if len(sources) < len(splits):
+        raise UsageError(f"{name} has {len(sources)} distinct pictures, and needs 3 or more to hold some out")
+    fill_empty(splits, ("test", "validation", "train"))
+    return Collection(list(sources.values()), {str(split): own for split, own in splits.items()})
 
 
 def folder_entries(folder: Path, limit: int) -> Iterator[Entry]:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from worldloop.envs.base import Env, Maker
 from worldloop.envs.loading import import_named
-from worldloop.envs.options import require, require_choice, require_kind, require_known
+from worldloop.envs.options import read_options, require, require_choice, require_kind
 from worldloop.envs.svg.cleaning import Refused
 from worldloop.envs.svg.collection import Collection, collect, dataset_entries, folder_entries, picture_key
 from worldloop.envs.svg.drawing import Easel
@@ -68,8 +68,7 @@ class Svg(Env):
     @classmethod
     @asynccontextmanager
     async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator[Maker]:
-        require_known("it", Options, options)
-        chosen, collection = Options(**options), None
+        chosen, collection = read_options(Options, options), None
         async with Easel(chosen.size) as easel:
             if chosen.folder:
                 entries = folder_entries(Path(chosen.folder).expanduser(), chosen.limit)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from worldloop.envs.questions.reading import plain_words
-from worldloop.envs.tasks import Split, split_named, split_of
+from worldloop.envs.tasks import Split, fill_empty, split_named, split_of
 from worldloop.envs.tools.uses import Refused, Use, read_use
 from worldloop.episode import Reference
 from worldloop.errors import UsageError, suggest
@@ -153,11 +153,10 @@ def as_task(value: Any, kind: type[Task], where: str) -> Task:
 
 def splits_of(tasks: Sequence[Listed]) -> Mapping[str, Sequence[int]]:
     """Each task's number, under its split. Where none is given, a short list still gets a task in each if it can."""
-    by_name: dict[str, Split] = {task.name: split_of(task.name) for task in tasks}
+    names = sorted({task.name for task in tasks}, reverse=True)
+    hashed = {split: [name for name in names if split_of(name) == split] for split in get_args(Split)}
     if not any(task.split for task in tasks):
-        for empty in (split for split in ("train", "test", "validation") if split not in by_name.values()):
-            largest = max(get_args(Split), key=list(by_name.values()).count)
-            if len(spare := sorted(name for name in by_name if by_name[name] == largest)) > 1:
-                by_name[spare[0]] = empty
+        fill_empty(hashed, ("train", "test", "validation"))
+    by_name = {name: split for split, own in hashed.items() for name in own}
     chosen = [task.split or by_name[task.name] for task in tasks]
     return {split: [number for number, own in enumerate(chosen) if own == split] for split in get_args(Split)}

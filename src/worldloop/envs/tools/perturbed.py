@@ -9,7 +9,7 @@ from typing import Any
 
 from worldloop.envs.base import Env, Maker
 from worldloop.envs.handle import EnvHandle
-from worldloop.envs.options import require_kind, require_known
+from worldloop.envs.options import read_options, require_kind
 from worldloop.envs.tools.base import batch_key
 from worldloop.envs.tools.faults import (
     NEXT_PAGE,
@@ -43,8 +43,7 @@ class Perturbed(Wrapper):
     @classmethod
     @asynccontextmanager
     async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator[Maker]:
-        require_known("it", Options, options)
-        chosen = Options(**options)
+        chosen = read_options(Options, options)
         require_kind("env", chosen.env, str, "an environment's name")
         require_kind("env_options", chosen.env_options, dict, "keys with values")
         faults = Faults.read(chosen.faults)

@@ -16,8 +16,6 @@ from worldloop.runs.report.curves import HEALTH, LEARNING, charts_of
 from worldloop.runs.report.diffs import clipped, diff
 from worldloop.runs.sweep_folder import runs_in
 
-__all__: list[str] = []
-
 MOST_EPISODES = 600
 MOST_EPISODE_BYTES = 20_000_000
 MOST_PREDICTIONS = 3000

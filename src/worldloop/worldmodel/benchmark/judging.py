@@ -7,7 +7,7 @@ from typing import Any
 from worldloop.errors import ModelError
 from worldloop.rollout.together import all_of
 from worldloop.runs.kept import KeptResults, identity, key_of
-from worldloop.runs.watcher import Watcher
+from worldloop.runs.watcher import Watcher, activity
 from worldloop.worldmodel.benchmark.predicting import Answer
 from worldloop.worldmodel.benchmark.rows import Row
 from worldloop.worldmodel.judge import DIMENSIONS, Judge
@@ -42,11 +42,8 @@ async def judged(rows: Sequence[Row], judge: Judge, progress: KeptResults, watch
         watcher.advance()
         return replace(row, record={**without_verdict(row).record, **verdict})
 
-    watcher.begin("judge", len(rows))
-    try:
+    with activity(watcher, "judge", len(rows)):
         return await all_of([judge_one(row) for row in rows])
-    finally:
-        watcher.end()
 
 
 def without_verdict(row: Row) -> Row:

@@ -13,7 +13,7 @@ from worldloop.reasoning.predictions import read_prediction
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play
 from worldloop.runs.kept import KeptResults, key_of
-from worldloop.runs.watcher import Watcher
+from worldloop.runs.watcher import Watcher, activity
 from worldloop.worldmodel.questions import Question
 
 
@@ -59,7 +59,7 @@ class Predictor:
     progress: KeptResults
     watcher: Watcher
 
-    async def answer(self, questions: Sequence[Question], activity: str) -> list[Answer]:
+    async def answer(self, questions: Sequence[Question], title: str) -> list[Answer]:
         keys = [key_of(self.name, astuple(self.agent.sampling), q.system, q.prompts, q.responses) for q in questions]
         new = {key: index for index, key in enumerate(keys) if self.progress.get(key) is None}
         spec = EnvSpec(f"{__name__}:Quiz", {"questions": questions})
@@ -69,15 +69,12 @@ class Predictor:
         def keep(episode: Episode) -> None:
             if episode.turns:
                 reply = episode.turns[0].reply
-                self.progress.put(keys[episode.seed], astuple(Answer(reply.prefill + reply.text, cut=reply.cut)))
+                self.progress.put(keys[episode.seed], astuple(Answer(reply.whole, cut=reply.cut)))
             else:
                 failed[keys[episode.seed]] = Answer("", episode.error or "the row does not fit in the model's context")
             self.watcher.advance()
 
-        self.watcher.begin(activity, len(questions), len(questions) - len(new))
-        try:
+        with activity(self.watcher, title, len(questions), len(questions) - len(new)):
             async with EnvPool() as pool:
                 await play(self.model, tasks, self.agent, pool, on_episode=keep)
-        finally:
-            self.watcher.end()
         return [failed.get(key) or Answer(*self.progress.get(key)) for key in keys]

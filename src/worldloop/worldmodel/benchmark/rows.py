@@ -12,12 +12,11 @@ from pydantic import BaseModel, Field, ValidationError
 from worldloop.errors import UsageError
 from worldloop.reasoning.predictions import without_label
 from worldloop.records.json_files import read_records
-from worldloop.records.skips import Unusable
+from worldloop.records.skips import Skips, Unusable
 from worldloop.runs.files import atomically
 from worldloop.runs.folder import RunFolder
 from worldloop.worldmodel.domains import domain_named
 from worldloop.worldmodel.importing.formats import agentworld
-from worldloop.worldmodel.importing.report import Report
 from worldloop.worldmodel.questions import Question, ask, observation_message
 from worldloop.worldmodel.settings import Style
 from worldloop.worldmodel.trajectory import Trajectory, parse_trajectory
@@ -58,7 +57,7 @@ class Benchmark:
 
 def read_benchmark(paths: Sequence[Path], style: Style, turns: int) -> Benchmark:
     """From rows, or from trajectories: of each test one, up to `turns` turns become rows."""
-    benchmark, report, others = Benchmark(), Report(), 0
+    benchmark, report, others = Benchmark(), Skips(), 0
     for record in (record for path in paths for file in _files_at(path) for record in read_records(file, report)):
         if not (isinstance(record.value, dict) and "turns" in record.value and "domain" in record.value):
             benchmark.rows.append(read_row(record.value, record.where))

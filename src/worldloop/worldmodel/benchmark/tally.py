@@ -1,13 +1,12 @@
 """From rows to a benchmark's figures. Intervals take trajectories, and not rows, to be independent."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
-from worldloop.rollout.scores import Measure, clustered_measure
+from worldloop.rollout.scores import Measure, clustered_measure, mean_of
 from worldloop.worldmodel.benchmark.predicting import Answer
 from worldloop.worldmodel.benchmark.rows import Row
 from worldloop.worldmodel.judge import DIMENSIONS
@@ -60,7 +59,7 @@ def tally(rows: Sequence[Scored]) -> dict[str, Any]:
         by_domain[one.row.question.domain.name].append(one)
     measures = {domain: _measures(members, judged) for domain, members in by_domain.items()}
     names = dict.fromkeys(name for found in measures.values() for name in found)
-    overall = {name: _mean_of([found[name] for found in measures.values() if name in found]) for name in names}
+    overall = {name: mean_of([found[name] for found in measures.values() if name in found]) for name in names}
     return {
         "overall": _figures(rows, overall),
         "domains": {domain: _figures(by_domain[domain], found) for domain, found in measures.items()},
@@ -73,13 +72,6 @@ def _measures(rows: Sequence[Scored], judged: bool) -> dict[str, Measure]:
         for name, value in {**one.measures, **({"rubric": one.rubric or 0.0} if judged else {})}.items():
             clusters[name][one.row.trajectory].append(value)
     return {name: clustered_measure(list(found.values())) for name, found in clusters.items()}
-
-
-def _mean_of(parts: Sequence[Measure]) -> Measure:
-    """The parts are independent, so their distances to each bound add in squares."""
-    mean = fmean(part.mean for part in parts)
-    below, above = (math.hypot(*(part.mean - part.interval[side] for part in parts)) / len(parts) for side in (0, 1))
-    return Measure(mean, (mean - below, mean + above), sum(part.count for part in parts))
 
 
 def _figures(rows: Sequence[Scored], measures: Mapping[str, Measure]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from worldloop.worldmodel.importing.formats.mapped import check_mapping, option
 from worldloop.worldmodel.importing.inputs import log_files
 from worldloop.worldmodel.importing.merging import merged
 from worldloop.worldmodel.importing.naming import with_unique_ids
-from worldloop.worldmodel.importing.privacy import Scrubber
+from worldloop.worldmodel.importing.privacy.scrubber import Scrubber
 from worldloop.worldmodel.importing.report import Report
 from worldloop.worldmodel.importing.run import Run
 from worldloop.worldmodel.trajectory import DomainName, Trajectory, write_trajectories

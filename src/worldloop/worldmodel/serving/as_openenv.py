@@ -14,7 +14,7 @@ from worldloop.errors import RunError, UsageError
 from worldloop.lazy import import_extra
 from worldloop.reasoning.calls import to_json
 from worldloop.records.skips import Unusable
-from worldloop.records.values import as_text, parse
+from worldloop.records.values import as_text, first_fault, parse
 from worldloop.worldmodel.simulator import Simulator
 
 
@@ -99,9 +99,7 @@ class _Client:
             return _error("INVALID_JSON", f"the message is {problem.reason}")
         except ValidationError as failure:
             faults = json.loads(failure.json(include_url=False, include_input=False))[:10]
-            return _error(
-                "VALIDATION_ERROR", f"{'.'.join(map(str, faults[0]['loc']))}: {faults[0]['msg']}", errors=faults
-            )
+            return _error("VALIDATION_ERROR", first_fault(failure), errors=faults)
         except (UsageError, RunError) as error:
             return _error("EXECUTION_ERROR", str(error))
 

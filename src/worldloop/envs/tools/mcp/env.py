@@ -12,7 +12,7 @@ from typing import Any
 from worldloop.envs.base import Maker
 from worldloop.envs.loading import blamed_on, import_named
 from worldloop.envs.names import check_address
-from worldloop.envs.options import require, require_kind, require_known
+from worldloop.envs.options import read_options, require, require_kind
 from worldloop.envs.tools.base import Plan, ToolEnv, graded
 from worldloop.envs.tools.jobs import Job, as_task, read_tasks, splits_of
 from worldloop.envs.tools.mcp import stockroom
@@ -69,8 +69,7 @@ class Mcp(ToolEnv):
     @classmethod
     @asynccontextmanager
     async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator[Maker]:
-        require_known("it", Options, options)
-        chosen = Options(**options)
+        chosen = read_options(Options, options)
         transport = chosen.transport()
         connection = await Connection.open(transport)
         try:

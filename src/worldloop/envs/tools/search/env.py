@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from worldloop.envs.base import Maker
-from worldloop.envs.options import require, require_kind, require_known
+from worldloop.envs.options import read_options, require, require_kind
 from worldloop.envs.tools.base import ToolEnv, cut, graded
 from worldloop.envs.tools.jobs import read_tasks, says, splits_of
 from worldloop.envs.tools.search.library import Document, Library, read_documents
@@ -56,8 +56,7 @@ class Search(ToolEnv):
     @classmethod
     @asynccontextmanager
     async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator[Maker]:
-        require_known("it", Options, options)
-        chosen = Options(**options)
+        chosen = read_options(Options, options)
         documents, queries = _contents(chosen)
         library, splits = Library(documents), splits_of(queries)
         yield lambda: cls(library, queries, splits, chosen.hits)

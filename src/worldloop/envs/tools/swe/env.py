@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from worldloop.envs.base import Maker
-from worldloop.envs.options import require, require_kind, require_known
+from worldloop.envs.options import read_options, require, require_kind
 from worldloop.envs.sandbox import Limits, require_sandbox
 from worldloop.envs.tools.base import Plan, ToolEnv, cut, graded
 from worldloop.envs.tools.jobs import Listed, read_tasks, splits_of
@@ -70,8 +70,7 @@ class Swe(ToolEnv):
     @classmethod
     @asynccontextmanager
     async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator[Maker]:
-        require_known("it", Options, options)
-        chosen = Options(**options)
+        chosen = read_options(Options, options)
         mounts = tuple(str(Path(str(path)).expanduser().absolute()) for path in chosen.mounts)
         runner = Runner(Limits(chosen.memory_mb, int(chosen.step_seconds) + 1, disk_mb=64), chosen.step_seconds, mounts)
         require_sandbox(runner.limits, mounts)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from worldloop.envs.base import Maker
-from worldloop.envs.options import require, require_choice, require_kind, require_known
+from worldloop.envs.options import read_options, require, require_choice, require_kind
 from worldloop.envs.tools.base import Plan, ToolEnv, graded
 from worldloop.envs.tools.jobs import read_tasks, splits_of
 from worldloop.envs.tools.uses import Refused, Use, saying, tools_named
@@ -62,8 +62,7 @@ class Web(ToolEnv):
     @classmethod
     @asynccontextmanager
     async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator[Maker]:
-        require_known("it", Options, options)
-        chosen = Options(**options)
+        chosen = read_options(Options, options)
         origins = [str(origin_of(origin)) for origin in chosen.origins]
         visits = (
             read_tasks(chosen.tasks, Visit) if chosen.tasks else [Shop(seed).visit() for seed in range(_SHOP_TASKS)]

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from worldloop.records.json_files import Record, read_records
 from worldloop.records.skips import Unusable
-from worldloop.records.values import MAX_CHARACTERS, TOO_LARGE, find
+from worldloop.records.values import MAX_CHARACTERS, TOO_LARGE, find, first_fault
 from worldloop.worldmodel.importing.formats import agentworld, atif, chat, mapped, openhands, own, swe_agent
 from worldloop.worldmodel.importing.formats.messages import is_message
 from worldloop.worldmodel.importing.report import Report
@@ -29,9 +29,7 @@ def read_runs(path: Path, mapping: Mapping[str, str] | None, report: Report) -> 
         except Unusable as problem:
             report.skip(record.where, problem.reason, problem.detail)
         except ValidationError as failure:
-            error = failure.errors()[0]
-            field = ".".join(map(str, error["loc"]))
-            report.skip(record.where, "a field is missing or of the wrong type", f"{field}: {error['msg']}")
+            report.skip(record.where, "a field is missing or of the wrong type", first_fault(failure))
 
 
 def _read(value: Any, mapping: Mapping[str, str] | None, path: Path) -> Run:

@@ -6,7 +6,7 @@ from typing import Any, cast, get_args
 from pydantic import TypeAdapter
 
 from worldloop.envs.tasks import Split
-from worldloop.episode import Ending
+from worldloop.episode import Ending, Observation, Step
 from worldloop.records.skips import Unusable
 from worldloop.runs.files import FORMAT_VERSION
 from worldloop.worldmodel.importing.actions import without_thought
@@ -33,7 +33,7 @@ class Result(Logged):
 
     @property
     def status(self) -> Status:
-        return status_of(over=self.terminated or self.truncated, success=self.success, valid=self.valid)
+        return status_of(Step(Observation(), **self.model_dump(exclude={"text"})))
 
 
 class Turn(Logged):

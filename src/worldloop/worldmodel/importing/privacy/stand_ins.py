@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Collection, Iterable, Iterator
 
+from worldloop.reasoning.names import any_of
 from worldloop.worldmodel.importing.privacy.texts import START, Fields
 
 _PATTERNS = {
@@ -32,7 +33,7 @@ class StandIns:
         self.never_found = set(self._names)
         self._secret = secret.encode() if secret else secrets.token_bytes(32)
         self._assignment = re.compile(
-            rf"""{START}({_any_of(self._fields)})\\?["']?[ \t]*[:=][ \t]*"""
+            rf"""{START}({any_of(self._fields)})\\?["']?[ \t]*[:=][ \t]*"""
             r"""(?:\\?"([^"\\\n]+)|'([^'\n]+)|([\w@.+-]*\w))""",
             re.IGNORECASE,
         )
@@ -49,7 +50,7 @@ class StandIns:
 
     def pattern(self, values: Collection[str]) -> re.Pattern[str]:
         """What to replace in running text. A value as common as `7` or `no` is left alone there."""
-        known = _any_of(value for value in values if _DISTINCTIVE.fullmatch(value))
+        known = any_of(value for value in values if _DISTINCTIVE.fullmatch(value))
         kinds = [pattern for name, pattern in _PATTERNS.items() if name in self._names]
         return re.compile("|".join([*kinds, rf"{START}(?:{known})(?!\w)"]), re.IGNORECASE)
 
@@ -79,8 +80,3 @@ class StandIns:
 
     def _digest(self, value: str) -> str:
         return hmac.digest(self._secret, value.casefold().encode(errors="replace"), "sha256").hex()[:12]
-
-
-def _any_of(words: Iterable[str]) -> str:
-    """A pattern for the longest of `words` that fits, which never matches if there are none."""
-    return "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
