@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 TRL := build/trl-env
 VLLM := build/vllm-env
 
-.PHONY: demo test lint bench bench-losses bench-vllm
+.PHONY: demo test lint wheel bench bench-losses bench-vllm
 
 demo: $(INSTALLED)
 	$(BIN)/worldloop train demo --out $(OUT)
@@ -20,6 +20,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+wheel:
+	PYTHON=$(PYTHON) tests/from_wheel.sh
 
 bench: $(INSTALLED) $(TRL)/.installed
 	$(BIN)/python -m benchmarks.race $(ARGS)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from worldloop import load_recipe
 
 QUICK = [
-    "model.nano={width: 32, layers: 1}",
+    "model.nano={width: 32, layers: 1, corpus: 20}",
     "envs=[{name: frozenlake, options: {tile: 8}}, {name: sokoban, options: {tile: 8}}]",
     "agent={context: history, max_tokens: 12, temperature: 1.0}",
     "stages=[{kind: sft, steps: 4, tasks: 4, lr: 1e-2}, "

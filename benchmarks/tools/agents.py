@@ -8,11 +8,10 @@ import argparse
 import json
 import time
 from pathlib import Path
-from statistics import fmean, stdev
-
-from scipy.stats import t
+from statistics import fmean
 
 from worldloop import evaluate, load_recipe, train
+from worldloop.runs.comparison import over_seeds
 from worldloop.runs.folder import RunFolder
 from worldloop.runs.watcher import Watcher
 
@@ -85,9 +84,8 @@ def report(by_seed: list[Arms]) -> None:
     *_, control, treated = scores.values()
     gains = [after - before for before, after in zip(control, treated, strict=True)]
     if len(gains) > 1:
-        reach = t.ppf(0.975, len(gains) - 1) * stdev(gains) / len(gains) ** 0.5
-        gain = fmean(gains)
-        print(f"The last row less the one above: {gain:+.3f} ({gain - reach:+.3f} to {gain + reach:+.3f})")
+        gain = over_seeds(gains)
+        print("The last row less the one above: {:+.3f} ({:+.3f} to {:+.3f})".format(gain["mean"], *gain["interval"]))
 
 
 if __name__ == "__main__":

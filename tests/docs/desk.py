@@ -54,11 +54,12 @@ def any_model(request):
 def shrink(recipe, world_model):
     """To a step of each stage, on the smallest nano. So little training makes no simulator, so one is served."""
     model = recipe["model"] if isinstance(recipe["model"], dict) else {}
-    recipe["model"] = {"name": "nano", "nano": model.get("nano", {}) | {"width": 32, "layers": 1, "copying": False}}
+    smallest = {"width": 32, "layers": 1, "corpus": 2, "copying": False}
+    recipe["model"] = {"name": "nano", "nano": model.get("nano", {}) | smallest}
     recipe["agent"] = recipe.get("agent", {}) | {"max_tokens": 2}
     recipe["evaluation"] = recipe.get("evaluation", {}) | {"every": 0, "greedy": False, "untrained": False}
     for stage in recipe["stages"]:
-        stage |= {"steps": min(stage["steps"], 1), "tasks": 1}
+        stage |= {"steps": 1, "tasks": 1} if stage["steps"] else {}
     if recipe.get("record"):
         recipe["record"] |= {"episodes": 30 if any(stage.get("share") for stage in recipe["stages"]) else 8}
         recipe["record"] |= {"held_out": 2}

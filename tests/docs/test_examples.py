@@ -48,7 +48,6 @@ def reader(desk, cli, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_CACHE", str(desk.folder / "cache"))
     monkeypatch.setattr(loading, "validate", lambda kind, data, where: validate(kind, shrink(data, served), where))
     monkeypatch.setattr(Tasks, "first", lambda self, split, count: first(self, split, min(count, 1)))
-    monkeypatch.setattr("worldloop.training.preparation._CORPUS_EPISODES", 2)
     monkeypatch.setattr("webbrowser.open", lambda _: None)
 
     async def stop_at_once(*_):
@@ -80,7 +79,8 @@ def reader(desk, cli, monkeypatch):
                 run(next(one for one in COMMANDS if script in one))
                 words = [re.sub(r"http://localhost:\d+", desk.addresses[script], word) for word in words]
             words = words[1 : words.index(">")] if ">" in words else words[1:]
-            code, _, said = cli(*words, *["--port", 0] * (words[:2] == ["wm", "serve"]))
+            fewer = {("wm", "serve"): ["--port", 0], ("wm", "record"): ["--episodes", 10]}.get(tuple(words[:2]), [])
+            code, _, said = cli(*words, *fewer, *["--seeds", 3] * (words[0] == "check-env"))
             assert code == 0, said
 
     return types.SimpleNamespace(run=run, prepare=prepare)
@@ -90,7 +90,7 @@ def localised(word, before, desk):
     """No address but that of the test's own server, and fewer of everything."""
     if before.endswith("base-url"):
         return desk.url
-    return {"--episodes": "10", "--count": "1", "--seeds": "1", "--jobs": "1"}.get(before, word.replace("2000", "30"))
+    return {"--episodes": "3", "--count": "1", "--seeds": "1", "--jobs": "1"}.get(before, word.replace("2000", "30"))
 
 
 def check_arguments(words):

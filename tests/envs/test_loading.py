@@ -2,6 +2,7 @@ import pytest
 
 from worldloop import UsageError
 from worldloop.envs.loading import env_class
+from worldloop.lazy import import_extra
 
 FILE = """
 from helper_beside_it import WORD
@@ -50,3 +51,8 @@ def test_a_class_loads_from_a_file_that_imports_its_neighbour():
 def test_a_bad_name_says_what_is_wrong(name, options, message):
     with pytest.raises(UsageError, match=message):
         env_class(name, options)
+
+
+def test_a_missing_extra_names_its_packages_for_pip():
+    with pytest.raises(UsageError, match=r"no_such_module is not installed; run: pip install 'mujoco>=[\d.]+'$"):
+        import_extra("no_such_module", "mujoco")

@@ -89,3 +89,9 @@ def test_instructions_move_into_the_first_message_where_a_template_has_no_system
 def test_a_text_model_refuses_an_image():
     with pytest.raises(UsageError, match="reads only text"):
         chat().encode([Message("user", Observation(noise(0)))])
+
+
+def test_pieces_spell_the_reply_and_keep_a_character_whole():
+    one = chat()
+    ids = [*one.tokenizer.encode("ab √"), one.end_id]
+    assert one.pieces(ids) == ["ab", " ", "", "", "√", one.tokenizer.convert_ids_to_tokens(one.end_id)]

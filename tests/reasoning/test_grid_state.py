@@ -163,3 +163,9 @@ def test_named_positions_make_a_state_that_keeps_its_own_copy():
     assert state.score("The red key is to my right. A trap is up and left.", "natural") == 1
     with pytest.raises(UsageError, match="board and a legend"):
         state.describe("symbolic")
+
+
+def test_a_gist_has_the_chief_kinds_and_whatever_else_is_one_move_away():
+    objects = {"hole": [(0, 1), (1, 2), (2, 2), (3, 1)], "goal": [(1, 0)]}
+    state = GridState((1, 1), objects, weights={"goal": 0.7, "hole": 0.3})
+    assert state.gist() == "goal: same row left, hole just above, hole just right"

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from worldloop.episode import Ending, Episode, Observation, Reply, Turn
-from worldloop.reasoning.rewards import RepetitionPenalty, pay
+from worldloop.reasoning.rewards import RepetitionPenalty, pay, repetition
 from worldloop.recipes.loading import built_in_recipes, load_recipe
 from worldloop.recipes.rewards import RewardSettings
 from worldloop.rollout.payment import Rewards
@@ -88,3 +88,10 @@ def test_held_out_episodes_are_neither_charged_nor_counted():
     turns = [turn(0, 0.0)] * 3
     assert "repetition" in paid(settings, *turns).turns[0].rewards
     assert "repetition" not in paid(settings, *turns, training=False).turns[0].rewards
+
+
+def test_the_logged_shares_count_the_five_most_frequent_statements():
+    said = [(f"stock {index}", float(index > 0)) for index in range(5)] * 3 + [("sixth", 0.0)] * 2 + [("once", 0.0)]
+    turns = [Turn(Observation(), Reply(""), {"observation": text}, accuracy={"state": score}) for text, score in said]
+    assert repetition([episode(*turns)]) == {"repeated_statements": 15 / 18, "stock_statements": 3 / 18}
+    assert repetition([episode(Turn(Observation(), Reply("")))]) == {}

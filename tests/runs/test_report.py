@@ -6,8 +6,9 @@ from dataclasses import asdict, replace
 import pytest
 
 from tests.games import Says, run_episodes, spec
+from tests.runs.made_up import made_up_run
 from tests.system_packages import chromium
-from worldloop import UsageError
+from worldloop import UsageError, load_recipe
 from worldloop.rollout.scores import score
 from worldloop.rollout.scripted import SCRIPTED
 from worldloop.runs.folder import RunFolder
@@ -27,8 +28,9 @@ REPLY = (
 def run(tmp_path):
     run = RunFolder(tmp_path / "<u>run")
     with run.claim("train"):
+        run.begin(load_recipe("demo", [f"stages.1.name={json.dumps(HOSTILE)}"]))
         (said,) = run_episodes(Says(REPLY), spec("frozenlake", ice=1.0))
-        turn = replace(said.turns[0], rewards={"task": 1.0, "state": -0.25})
+        turn = replace(said.turns[0], rewards={"task": 1.0, "state": -0.25}, advantages=((HOSTILE, 2.0), ("Up", -1.0)))
         solved = run_episodes(SCRIPTED["expert"], spec("sokoban", view="text"), range(3))
         run.episodes.save(2, "validation", solved, "natural")
         run.episodes.save(3, "test", [replace(said, turns=(turn,), instructions=HOSTILE), *solved], "natural")
@@ -80,6 +82,29 @@ def test_curves_are_drawn_and_episodes_can_be_chosen(page):
     assert page.locator(".list button").count() == 3
     page.locator(".list button").nth(1).click()
     assert "# # # # # #" in page.locator(".turn").first.inner_text()
+
+
+def test_a_token_is_coloured_by_the_sign_and_the_size_of_its_advantage(page):
+    tokens = page.locator(".advantages span")
+    assert tokens.all_inner_texts() == [HOSTILE, "Up"]
+    assert [token.get_attribute("title") for token in tokens.all()] == ["+2.000", "\u22121.000"]
+    assert "--accent) 60%" in tokens.first.get_attribute("style") and "--bad) 30%" in tokens.last.get_attribute("style")
+
+
+def test_seeds_are_averaged_into_a_curve_with_a_band_and_a_row(page, run, tmp_path):
+    for lr, scores in {"1e-3": (0.2, 0.4), "2e-3": (0.5, 0.9)}.items():
+        for seed, top in enumerate(scores):
+            made_up_run(tmp_path / f"all/{lr}-{seed}", top, f"seed={seed}", f"stages.rl.lr={lr}")
+    write_report([RunFolder(tmp_path / "all")], run.report_file)
+    page.reload()
+    first, second = (row.locator("td").all_inner_texts() for row in page.locator(".comparing tr").all()[1:])
+    assert first[:3] == ["● 1e-3-0, 1e-3-1", "0.300 -0.971 to 1.571", "0.20, 0.40"] and second[3].startswith("+0.400")
+    success = page.locator("figure", has_text="Success")
+    assert (success.locator("polygon").count(), success.locator("polyline").count()) == (2, 2)
+    page.locator(".legend input").first.uncheck()
+    assert success.locator("polygon").count() == 1
+    health = "Entropy, KL of an update, Parity gap, Explained variance, Repeated statements, Well-formed replies"
+    assert ", ".join(page.locator("#health h3").all_inner_texts()) == health
 
 
 def test_a_damaged_or_newer_file_is_named(run):

@@ -1,12 +1,13 @@
 import json
 from pathlib import Path
+from statistics import fmean, stdev
 
 import peft
 import pytest
 import torch
 import transformers
 
-from tests.quick_runs import FLUENT, quick
+from tests.quick_runs import FLUENT, LOTTERY, quick
 from worldloop import UsageError, evaluate, load_recipe, train
 from worldloop.models.weights import load_tensors
 from worldloop.runs.folder import RunFolder
@@ -46,6 +47,21 @@ def test_a_run_folder_holds_what_is_promised(finished):
         (stage, kind) for stage in ("sft", "rl") for kind in ("test", "test_greedy")
     ]
     assert all(row["parity_gap"] < 1e-4 for row in finished.metrics() if (row["stage"], row["kind"]) == ("rl", "train"))
+
+
+def test_a_stored_episode_has_the_advantages_that_it_was_trained_with(tmp_path):
+    """GRPO gives every token of an episode (R - mean) / std, and here the whole of one group is stored."""
+    group = ["stages.rl={kind: rl, steps: 1, tasks: 1, group_size: 6, lr: 1e-3, algorithm: grpo, minibatch: 3}"]
+    train(quick(*LOTTERY, *group, "logging.sample_episodes=6"), tmp_path)
+    stored = [one for one in RunFolder(tmp_path).episodes.load() if (one["step"], one["source"]) == (5, "train")]
+    rewards = [sum(sum(turn["rewards"].values()) for turn in episode["turns"]) for episode in stored]
+    assert len(stored) == 6 and stdev(rewards) > 0
+    for episode, reward in zip(stored, rewards, strict=True):
+        for turn in episode["turns"]:
+            texts, advantages = zip(*turn["advantages"], strict=True)
+            assert "".join(texts).removesuffix("<|end|>") == turn["reply"]
+            assert advantages == pytest.approx([(reward - fmean(rewards)) / stdev(rewards)] * len(texts), abs=1e-3)
+    assert 0 < RunFolder(tmp_path).metrics()[-3]["update_kl"] < 1
 
 
 def test_the_best_and_the_last_checkpoints_are_kept_and_episodes_are_capped(finished):

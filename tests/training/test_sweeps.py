@@ -88,12 +88,12 @@ def test_jobs_run_side_by_side_and_one_that_fails_leaves_the_others(recipe, tmp_
 
 def test_agents_share_their_world_model_and_world_models_their_recording(tmp_path):
     small = [
-        "world_model.model={name: nano, nano: {width: 32, layers: 1}}",
+        "world_model.model={name: nano, nano: {width: 32, layers: 1, corpus: 4}}",
         "world_model.record.episodes=30",
         "world_model.record.held_out=5",
         "world_model.stages=[{name: learn, kind: sft, steps: 2, tasks: 2, lr: 1e-3}]",
         "world_model.evaluation={episodes: 1, untrained: false, greedy: false, every: 0}",
-        "model={name: nano, nano: {width: 32, layers: 1}}",
+        "model={name: nano, nano: {width: 32, layers: 1, corpus: 4}}",
         "envs=[{name: frozenlake, options: {view: text}}]",
         "stages=[{kind: sft, steps: 1, tasks: 2, lr: 1e-3}]",
         "evaluation={episodes: 1, greedy: false, every: 0}",

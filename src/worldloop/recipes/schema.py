@@ -49,6 +49,8 @@ class NanoSettings(Section):
     """An image becomes `patches` by `patches` tokens. Match it to the board's size."""
     patch_pixels: Count = 8
     """The side of a patch, after the image is scaled."""
+    corpus: Count = 200
+    """Scripted episodes of each environment, from which its vocabulary and its colour statistics are taken."""
     copying: bool = False
     """Start with attention heads that copy from the context, as tools' ids need. It takes a width of 128 or more."""
 

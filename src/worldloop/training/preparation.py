@@ -31,8 +31,6 @@ from worldloop.worldmodel.recording import record_into
 
 log = logging.getLogger(__name__)
 
-_CORPUS_EPISODES = 200
-
 
 def check_parts(recipe: Recipe) -> None:
     """So that a missing file or extra shows now, and not after the stages before it."""
@@ -63,7 +61,9 @@ async def ensure_recording(settings: RecordSettings, seed: int, run: RunFolder, 
 
 async def ensure_nano(recipe: Recipe, agent: Agent, mix: Sequence[Tasks], pool: EnvPool, run: RunFolder) -> None:
     if recipe.model.name == NANO and not run.checkpoints():
-        episodes = [episode for tasks in mix for episode in await _sample_play(agent, tasks, pool)]
+        episodes = [
+            episode for tasks in mix for episode in await _sample_play(agent, tasks, pool, recipe.model.nano.corpus)
+        ]
         corpus = [content for episode in episodes for content in _contents(episode)]
         with atomically(run.initial_model) as partial:
             build_nano(partial, corpus, recipe.model.nano, recipe.seed)
@@ -91,9 +91,9 @@ async def latest_network(recipe: Recipe, run: RunFolder) -> Network:
     return network
 
 
-async def _sample_play(agent: Agent, tasks: Tasks, pool: EnvPool) -> list[Episode]:
+async def _sample_play(agent: Agent, tasks: Tasks, pool: EnvPool, count: int) -> list[Episode]:
     """Training episodes for nano's vocabulary, from whichever scripted players the environment allows."""
-    drawn = await draw([tasks], 0, 0, _CORPUS_EPISODES, 1)
+    drawn = await draw([tasks], 0, 0, count, 1)
     episodes = await play(Scripted(0.5), drawn, agent, pool, concurrency=32)
     if not any(episode.instructions for episode in episodes):
         raise EnvError(episodes[0].error)

@@ -128,7 +128,7 @@ function episodeBrowser(runs) {
     else detail.replaceChildren(html("div", { class: "card faint" }, "No stored episode of this set matches."));
   }
 
-  set.value = names.findLast((name) => name.endsWith("test")) ?? names.at(-1);
+  set.value = names.findLast((name) => sets.get(name)[0].source === "test") ?? names.at(-1);
   for (const control of [set, filter, env]) control.addEventListener("change", refresh);
   refresh();
   return [

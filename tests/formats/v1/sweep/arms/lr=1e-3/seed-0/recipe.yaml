@@ -1,0 +1,168 @@
+version: 1
+seed: 0
+model:
+  name: nano
+  device: auto
+  dtype: auto
+  lora: null
+  freeze_vision: true
+  processor: {}
+  fast: true
+  without: []
+  nano:
+    width: 32
+    layers: 1
+    patches: 4
+    patch_pixels: 1
+    copying: false
+envs:
+- name: frozenlake
+  options:
+    view: text
+  weight: 1.0
+  max_turns: null
+  actions_per_turn: null
+  timeout: 300.0
+  workers: 0
+  worker_resets: 1000
+record: null
+world_model: null
+agent:
+  strategy: no_think
+  representation: natural
+  context: turn
+  window: 1
+  max_tokens: 10
+  max_context: null
+  temperature: 0.7
+  top_p: 1.0
+  top_k: null
+rewards:
+  task: 0.1
+  accuracy: 1.0
+  overlap: 1.0
+  point: 1.0
+  set: 1.0
+  format: 0.1
+  state: 0.0
+  prediction: 0.0
+  shaping: penalty
+  repetition: 0.0
+  repetition_window: 1000
+  length: 0.0
+  process: 0.0
+  model: 0.0
+  rubric: null
+  judge: null
+  own: []
+stages:
+- kind: sft
+  name: sft
+  steps: 40
+  tasks: 8
+  envs: []
+  share: null
+  group_size: 1
+  minibatch: null
+  epochs: 1
+  lr: 0.02
+  output_lr: null
+  critic_lr: null
+  warmup: 0
+  lr_decay: 0.0
+  beta2: 0.9
+  weight_decay: 0.0
+  grad_clip: 1.0
+  expert_share: 1.0
+  teacher: null
+  documents: []
+  passages: 2
+  algorithm: null
+- kind: rl
+  name: rl
+  steps: 2
+  tasks: 8
+  envs: []
+  share: null
+  group_size: 1
+  minibatch: null
+  epochs: 1
+  lr: 0.001
+  output_lr: null
+  critic_lr: null
+  warmup: 0
+  lr_decay: 0.0
+  beta2: 0.999
+  weight_decay: 0.0
+  grad_clip: 1.0
+  expert_share: 1.0
+  teacher: null
+  documents: []
+  passages: 2
+  algorithm:
+    name: bi_level_ppo
+    advantage: bi_level_gae
+    reward_at: turn
+    gamma_token: 1.0
+    gamma_turn: 0.95
+    lam_token: 1.0
+    lam_turn: 1.0
+    lam_critic: null
+    lam_length: null
+    step_weight: 1.0
+    turn_value: last
+    whiten: true
+    ratio: token
+    clip_low: 0.2
+    clip_high: 0.2
+    average: token
+    max_length: null
+    overlong: 0.0
+    overlong_buffer: 0.2
+    filter: null
+    variance_share: 0.9
+    retries: 0
+    nll: 0.0
+    entropy: 0.0
+    kl: 0.01
+    kl_in: reward
+    kl_target: null
+    kl_horizon: 10000
+    critic: head
+    critic_warmup: 0
+    value_weight: 1.0
+    value_clip: 0.5
+evaluation:
+  episodes: 2
+  untrained: false
+  greedy: true
+  every: 0
+  validation_episodes: 64
+  temperature: null
+  envs: []
+memory:
+  train_tokens: 4096
+  sample_tokens: 32768
+  cache_tokens: 65536
+  image_cache_mb: 256
+  concurrency: 256
+  activation_checkpointing: false
+cluster:
+  learners: 0
+  shard_over: null
+  workers: 0
+  ahead: 0
+  importance_cap: 2.0
+  vllm: []
+  address: null
+  cpus: 1.0
+  worker_gpus: null
+  timeout: 1800.0
+logging:
+  checkpoint_every: 50
+  keep_checkpoints: 1
+  sample_episodes: 2
+  max_episodes: 400
+  tensorboard: false
+  wandb: null
+max_failure_share: 0.25

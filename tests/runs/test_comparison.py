@@ -1,0 +1,63 @@
+import json
+import re
+
+import pytest
+
+from tests.games import run_episodes, spec
+from tests.runs.made_up import made_up_run
+from worldloop.rollout.scripted import SCRIPTED
+from worldloop.runs import report
+from worldloop.runs.comparison import arms_of, compare, over_seeds
+from worldloop.runs.report.curves import LEARNING, charts_of
+
+
+def test_the_interval_is_students():
+    # With two degrees of freedom the tables give 4.303, and these values have a standard deviation of 0.1.
+    assert over_seeds([0.6, 0.7, 0.8])["interval"] == pytest.approx([0.7 - 0.2484, 0.7 + 0.2484], abs=1e-4)
+    assert over_seeds([0.6]) == {"mean": 0.6, "interval": None, "values": [0.6]}
+
+
+def test_arms_are_told_apart_by_their_settings_and_compared_seed_by_seed(tmp_path):
+    runs = [
+        made_up_run(tmp_path / "a0", 0.2, "seed=0"),
+        made_up_run(tmp_path / "b1", 0.9, "seed=1", "stages.rl.algorithm.name=grpo"),
+        made_up_run(tmp_path / "a1", 0.6, "seed=1", "memory.train_tokens=99"),
+        made_up_run(tmp_path / "b2", 0.1, "seed=2", "stages.rl.algorithm.name=grpo", finished=False),
+        made_up_run(tmp_path / "again", 0.3, "seed=0"),
+    ]
+    first, second, repeat = compare(arms_of(runs))["arms"]
+    assert [(arm["name"], arm["seeds"], arm["unfinished"]) for arm in (first, second, repeat)] == [
+        ("a0, a1", [0, 1], 0),
+        ("b1, b2", [1], 1),
+        ("again", [0], 0),
+    ]
+    assert second["settings"] == {"stages.rl.algorithm.name": "grpo"}
+    assert first["difference"] is None and second["difference"]["values"] == [pytest.approx(0.3)]
+    assert [first[name]["mean"] for name in ("score", "before", "rl_episodes")] == [0.4, 0.1, 40]
+
+
+def test_a_band_runs_from_the_lowest_seed_to_the_highest(tmp_path):
+    runs = [made_up_run(tmp_path / str(seed), score, f"seed={seed}") for seed, score in enumerate((0.2, 0.4, 0.9))]
+    (series,) = charts_of(arms_of(runs), LEARNING)[0]["series"]
+    assert series["line"] == [[1 + n, *(pytest.approx(top * n / 4) for top in (0.5, 0.2, 0.9))] for n in (1, 2, 3, 4)]
+    assert series["dots"] == [[5, 0.5, 0.2, 0.9]]
+
+
+def test_a_long_runs_page_holds_a_fair_sample_and_stays_small(tmp_path, monkeypatch):
+    run = made_up_run(tmp_path, 1.0, steps=4000)
+    episodes = run_episodes(SCRIPTED["expert"], spec("frozenlake", view="text"), range(20))
+    for step in range(10, 310, 10):
+        run.episodes.save(step, "test" if step == 290 else "train", episodes, "natural")
+
+    def page(most, most_bytes):
+        monkeypatch.setattr(report, "MOST_EPISODES", most)
+        monkeypatch.setattr(report, "MOST_EPISODE_BYTES", most_bytes)
+        report.write_report([run], run.report_file)
+        return json.loads(re.search(r'id="data">(.*?)</script>', run.report_file.read_text("utf-8"))[1])
+
+    data = page(40, 10**9)
+    steps = [episode["step"] for episode in data["runs"][0]["episodes"]]
+    assert 30 <= len(steps) <= 40 and sorted(set(steps)) == [10, 70, 130, 190, 250, 290, 300]
+    line = data["learning"][0]["series"][0]["line"]
+    assert len(line) == 200 and line[0][:2] == [11.5, pytest.approx(10.5 / 4000)]
+    assert len(json.dumps(page(600, 200_000)["runs"][0]["episodes"])) < 200_000
