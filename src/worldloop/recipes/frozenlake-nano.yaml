@@ -1,11 +1,11 @@
-# The tiny VLM learns to get round FrozenLake's holes, with the settings that did best in the study. Runs on a CPU.
+# The tiny VLM learns to get round FrozenLake's holes: the study's best settings, for longer. Runs on a CPU.
 extends: study
-agent: {strategy: free_think}
 stages:
+  # On random moves alone, a warm start this long leaves RL slow to begin.
   - {name: warm_start, kind: sft, expert_share: 0.1, steps: 1500, tasks: 16, lr: 2e-3, beta2: 0.95, warmup: 20, lr_decay: 0.9}
   - name: rl
     kind: rl
-    steps: 200
+    steps: 250
     tasks: 32
     group_size: 4
     minibatch: 32
@@ -13,6 +13,6 @@ stages:
     output_lr: 3e-3
     critic_lr: 3e-3
     warmup: 5
-    lr_decay: 0.5
+    lr_decay: 0.8
     algorithm: {name: bi_level_ppo, gamma_turn: 0.9, kl: 0.01, kl_in: loss}
-evaluation: {greedy: true, every: 100, validation_episodes: 200}
+evaluation: {greedy: true, every: 125, validation_episodes: 200}
