@@ -1,6 +1,6 @@
-"""Runs the demo on several seeds, and sets each beside a policy that is blind to holes.
+"""Runs the demo, or another FrozenLake recipe, on several seeds, and sets each beside a policy that is blind to holes.
 
-python benchmarks/demo.py runs/demo-seeds 0 1 2
+python -m benchmarks.demo runs/demo-seeds 0 1 2
 """
 
 import argparse
@@ -23,8 +23,8 @@ def blind_policy_wins(seed: int, vertical_first: bool = True) -> bool:
     return next(step for step in map(lake.step, moves if vertical_first else moves[::-1]) if step.terminated).success
 
 
-def measure(folder: Path, seed: int) -> dict[str, float]:
-    command = [sys.executable, "-m", "worldloop", "train", "demo", f"seed={seed}", "--json", "--out", str(folder)]
+def measure(recipe: str, folder: Path, seed: int) -> dict[str, float]:
+    command = [sys.executable, "-m", "worldloop", "train", recipe, f"seed={seed}", "--json", "--out", str(folder)]
     summary = json.loads(subprocess.check_output(command))
     episodes = worldloop.evaluate("frozenlake", folder).episodes
     hard = [episode for episode in episodes if not blind_policy_wins(episode.seed)]
@@ -44,6 +44,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("seeds", type=int, nargs="+")
+    parser.add_argument("--recipe", default="demo")
     arguments = parser.parse_args()
     for seed in arguments.seeds:
-        print(json.dumps(measure(arguments.out / f"seed-{seed}", seed)), flush=True)
+        print(json.dumps(measure(arguments.recipe, arguments.out / f"seed-{seed}", seed)), flush=True)
