@@ -53,6 +53,7 @@ def test_a_file_as_people_save_it_gives_the_clean_recipe(load, content):
         ("steps", "stpes", 'recipe.yaml:5: unknown key "stpes"; did you mean "steps"?'),
         ("steps: 10", "steps: ten", "recipe.yaml:5: stages.0.steps must be a whole number, not 'ten'"),
         ("steps: 10", "steps: true", "recipe.yaml:5: stages.0.steps must be a whole number, not True"),
+        ("1e-6", "1e-6,1e-5", "try several values with `worldloop sweep`"),
         ("1e-6", "-1", "recipe.yaml:6: stages.0.lr must be greater than 0, not -1"),
         ("1e-6", ".nan", "recipe.yaml:6: stages.0.lr must be a finite number"),
         ("    lr: 1e-6\n", "", 'recipe.yaml:4: "stages.0.lr" is missing'),

@@ -5,16 +5,45 @@ import pytest
 
 from tests.games import run_episodes, spec
 from tests.runs.made_up import made_up_run
+from worldloop import UsageError
 from worldloop.rollout.scripted import SCRIPTED
 from worldloop.runs import report
 from worldloop.runs.comparison import arms_of, compare, over_seeds
 from worldloop.runs.report.curves import LEARNING, charts_of
+from worldloop.runs.sweep_folder import SweepFolder, runs_in
 
 
 def test_the_interval_is_students():
     # With two degrees of freedom the tables give 4.303, and these values have a standard deviation of 0.1.
     assert over_seeds([0.6, 0.7, 0.8])["interval"] == pytest.approx([0.7 - 0.2484, 0.7 + 0.2484], abs=1e-4)
     assert over_seeds([0.6]) == {"mean": 0.6, "interval": None, "values": [0.6]}
+    assert over_seeds([0.6, 0.6])["interval"] is None
+
+
+def test_an_interval_stays_within_what_is_possible_and_other_games_are_not_subtracted(tmp_path):
+    runs = [
+        made_up_run(tmp_path / f"{name}{seed}", score, f"seed={seed}", change)
+        for name, change, scores in [
+            ("a", "stages.rl.lr=1", (0.3, 0.7)),
+            ("b", "stages.rl.lr=2", (0.7, 0.3)),
+            ("c", "envs=[sokoban]", (0.5, 0.6)),
+        ]
+        for seed, score in enumerate(scores)
+    ]
+    first, second, other = compare(arms_of(runs))["arms"]
+    assert (first["score"]["interval"], second["difference"]["interval"]) == ([0, 1], [-1, 1])
+    assert other["difference"] is None
+
+
+def test_sweeps_in_one_folder_keep_their_arms_apart_and_an_empty_one_is_passed_over(tmp_path):
+    for name in ("one", "two", "empty"):
+        with (folder := SweepFolder(tmp_path / name)).claim("sweep"):
+            folder.note_arms(["lr=1"])
+    for name, steps in (("one", 4), ("two", 5)):
+        made_up_run(tmp_path / name / "arms/lr=1/seed-0", 0.5, steps=steps)
+    assert [arm.name for arm in arms_of(runs_in(tmp_path))] == ["one/lr=1", "two/lr=1"]
+    with pytest.raises(UsageError, match="no run of the sweep"):
+        runs_in(tmp_path / "empty")
 
 
 def test_arms_are_told_apart_by_their_settings_and_compared_seed_by_seed(tmp_path):

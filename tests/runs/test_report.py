@@ -98,7 +98,7 @@ def test_seeds_are_averaged_into_a_curve_with_a_band_and_a_row(page, run, tmp_pa
     write_report([RunFolder(tmp_path / "all")], run.report_file)
     page.reload()
     first, second = (row.locator("td").all_inner_texts() for row in page.locator(".comparing tr").all()[1:])
-    assert first[:3] == ["● 1e-3-0, 1e-3-1", "0.300 -0.971 to 1.571", "0.20, 0.40"] and second[3].startswith("+0.400")
+    assert first[:3] == ["● 1e-3-0, 1e-3-1", "0.300 0.000 to 1.000", "0.20, 0.40"] and second[3].startswith("+0.400")
     success = page.locator("figure", has_text="Success")
     assert (success.locator("polygon").count(), success.locator("polyline").count()) == (2, 2)
     page.locator(".legend input").first.uncheck()

@@ -77,6 +77,37 @@ def test_a_later_sweep_adds_only_what_is_new(swept, recipe, tmp_path):
         sweep(recipe, [*GRID, "stages.rl.minibatch=1"], out, seeds=1)
 
 
+def test_runs_after_an_edit_of_the_environment_share_nothing_with_those_before_and_the_table_says_so(recipe, tmp_path):
+    game, steps = tmp_path / "game.py", Steps()
+    grid = [f"envs=[{{name: '{game}:FrozenLake', options: {{tile: 8}}}}]", "stages.sft.steps=1", "stages.rl.steps=1"]
+    game.write_text("from worldloop.envs import FrozenLake\n")
+    before = sweep(recipe, [*grid, "stages.rl.lr=1e-3,2e-3"], tmp_path / "out", seeds=1)
+    assert before["notes"] == []
+    game.write_text("from worldloop.envs import FrozenLake  # edited\n")
+    after = sweep(recipe, [*grid, "stages.rl.lr=1e-3,3e-3"], tmp_path / "out", seeds=1, watcher=steps)
+    assert steps.stages == ["sft", "rl"]
+    assert after["notes"] == ["These runs had 2 different versions of game.py: lr=1e-3 and lr=2e-3; lr=3e-3"]
+
+
+def test_the_last_step_is_validated_whatever_its_number(recipe, tmp_path):
+    train(load_recipe(recipe, ["stages.sft.steps=2", "stages.rl.steps=1"]), tmp_path)
+    assert [row["step"] for row in RunFolder(tmp_path).metrics() if row["kind"] == "validation"] == [2, 3]
+
+
+@pytest.mark.parametrize("dry", [[], ["--dry-run"]])
+@pytest.mark.parametrize(
+    ("axis", "cause"),
+    [
+        ("envs.0.options.slipp=0,0.2", 'did you mean "slip"'),
+        ("envs.0.options.slip=0,7", "slip=7: "),
+        ("model=nano,./nothing", "nothing"),
+    ],
+)
+def test_a_grid_that_cannot_run_is_refused_before_anything_is_written(cli, recipe, tmp_path, axis, cause, dry):
+    code, _, message = cli("sweep", recipe, axis, "--out", tmp_path / "out", *dry)
+    assert code == 2 and cause in message and not (tmp_path / "out").exists()
+
+
 def test_jobs_run_side_by_side_and_one_that_fails_leaves_the_others(recipe, tmp_path):
     with pytest.raises(RunError, match=r"2 of 4 runs failed.*lr=1e30, seed \d: .*(finite|nan)"):
         sweep(recipe, ["stages.rl.lr=1e30,1e-3"], tmp_path, seeds=2, jobs=2)
@@ -129,8 +160,11 @@ def test_an_early_rl_stage_depends_on_the_rewards():
 
 
 def test_the_command_lists_a_grid_and_prints_a_finished_sweep(cli, swept, recipe):
+    seeds = {"seeds": [5, 6], "to_do": [5, 6]}
     code, out, _ = cli("sweep", "demo", *QUICK, "seed=5", "stages.rl.lr=1,2", "--seeds", 2, "--dry-run", "--json")
-    assert (code, json.loads(out)["arms"]) == (0, [{"name": f"lr={lr}", "seeds": [5, 6]} for lr in (1, 2)])
+    assert (code, json.loads(out)["arms"]) == (0, [{"name": f"lr={lr}", **seeds} for lr in (1, 2)])
+    code, out, _ = cli("sweep", recipe, *GRID, "--seeds", 2, "--out", swept[0], "--dry-run", "--json")
+    assert [arm["to_do"] for arm in json.loads(out)["arms"]] == [[1]] * 4
     code, out, _ = cli("sweep", recipe, *GRID, "--seeds", 1, "--out", swept[0], "--json")
     assert (code, json.loads(out)) == (0, swept[1])
     code, out, _ = cli("view", swept[0], "--no-open")

@@ -1,6 +1,7 @@
 """The commands that compare runs: `sweep` makes them, and `view` shows any."""
 
 import json
+import tempfile
 import webbrowser
 from pathlib import Path
 from typing import Annotated
@@ -18,24 +19,17 @@ def sweep(
         list[str] | None,
         typer.Argument(metavar="[KEY=A,B,C]...", help="Such as stages.rl.lr=1e-4,3e-4. Keys joined by + go together."),
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="Runs of each combination, from the recipe's seed on.")] = 3,
+    seeds: Annotated[
+        int, typer.Option(min=1, help="How many runs each combination has, from the recipe's seed on.")
+    ] = 3,
     out: Annotated[Path | None, typer.Option(help="The sweep's folder.")] = None,
     jobs: Annotated[int, typer.Option(min=1, help="Runs at a time, which share the processor's threads.")] = 1,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check the grid's recipes, and list them.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check the grid, and list its runs.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Run a grid of settings with several seeds, and compare them. Run it again to resume."""
     if dry_run:
-        from worldloop.recipes.grid import cells_of
-
-        cells = cells_of(recipe, grid or (), seeds)
-        arms = {cell.arm: [other.recipe.seed for other in cells if other.arm == cell.arm] for cell in cells}
-        if as_json:
-            print(json.dumps({"arms": [{"name": name, "seeds": own} for name, own in arms.items()]}))
-        else:
-            print_table(
-                [f"{len(cells)} runs", "seeds"], [[name, ", ".join(map(str, own))] for name, own in arms.items()]
-            )
+        _print_plan(recipe, grid or [], seeds, out, as_json)
         return
     if out is None:
         raise UsageError("give the sweep a folder with --out, or only check it with --dry-run")
@@ -49,6 +43,26 @@ def sweep(
     else:
         print_comparison(comparison)
         output.print(f"Report: {out / 'report.html'}")
+
+
+def _print_plan(recipe: str, grid: list[str], seeds: int, out: Path | None, as_json: bool) -> None:
+    from worldloop.recipes.grid import cells_of
+
+    cells = cells_of(recipe, grid, seeds)
+    from worldloop.runs.sweep_folder import SweepFolder
+    from worldloop.training.sweeps import plan
+
+    with results_only(as_json), tempfile.TemporaryDirectory() as empty:
+        jobs = plan(cells, SweepFolder(out or Path(empty)))
+    arms: dict[str, dict[str, list[int]]] = {job.arm: {"seeds": [], "to_do": []} for job in jobs}
+    for job in jobs:
+        arms[job.arm]["seeds"].append(job.recipe.seed)
+        arms[job.arm]["to_do"] += [] if job.finished else [job.recipe.seed]
+    if as_json:
+        print(json.dumps({"arms": [{"name": name, **own} for name, own in arms.items()]}))
+    else:
+        rows = [[name, *(", ".join(map(str, one)) or "-" for one in own.values())] for name, own in arms.items()]
+        print_table(["arm", "seeds", "to do"], rows)
 
 
 def view(
@@ -69,7 +83,7 @@ def view(
         raise UsageError(f"{path} is not the name of an HTML file; give --out one such as report.html")
     comparison = write_report(runs, path)
     if as_json:
-        print(json.dumps({"report": str(path), "arms": comparison["arms"] if comparison else []}))
+        print(json.dumps({"report": str(path), **(comparison or {"arms": [], "notes": []})}))
     else:
         if comparison:
             print_comparison(comparison)

@@ -83,6 +83,8 @@ def print_comparison(comparison: Mapping[str, Any]) -> None:
             for arm in comparison["arms"]
         ],
     )
+    for note in comparison["notes"]:
+        output.print(note, style="yellow")
 
 
 def print_estimate(estimate: Mapping[str, Any]) -> None:

@@ -1,12 +1,14 @@
 """What differs between recipes, and which differences a resumed run accepts."""
 
+import hashlib
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from worldloop.algorithms.presets import PRESETS
-from worldloop.envs.loading import same_env
+from worldloop.envs.loading import same_env, source_file
 from worldloop.recipes.algorithm import AlgorithmSettings
 from worldloop.recipes.schema import Recipe
 
@@ -57,6 +59,17 @@ def substance_of(recipe: Recipe, section: str = "") -> dict[str, Any]:
         for key, value in _leaves(recipe.model_dump(mode="json"), "")
         if key.startswith(section) and (not _MAY_CHANGE.fullmatch(key) or key.endswith((".steps", "cluster.ahead")))
     }
+
+
+def code_of(recipe: Recipe) -> dict[str, str]:
+    """A digest of each Python file that the recipe names, by the file's name. What those import is not followed."""
+    names = [value for _, value in _leaves(recipe.model_dump(mode="json"), "") if isinstance(value, str)]
+    digests = {}
+    for name in names:
+        with suppress(OSError, ValueError, RuntimeError):  # An option need not be a path.
+            if file := source_file(name):
+                digests[file.name] = hashlib.sha256(file.read_bytes()).hexdigest()[:12]
+    return digests
 
 
 def _leaves(data: Any, key: str) -> Iterator[tuple[str, Any]]:

@@ -220,7 +220,7 @@ class EvaluationSettings(Section):
     greedy: bool = True
     """Also play them greedily, before RL and at the end."""
     every: Whole = 50
-    """Steps between validations. 0 turns them off."""
+    """Steps between validations. The last step has one too. 0 turns them off."""
     validation_episodes: Count = 64
     """Validation tasks of each environment."""
     temperature: Weight | None = None

@@ -54,7 +54,9 @@ def _explain(root: type[BaseModel], error: ErrorDetails) -> str:
     if error["type"] == "model_type" and issubclass(_section_at(root, path), Named):
         expected = "a name, or keys with values"
     given = "empty" if error["input"] is None else repr(error["input"])[:60]
-    return f"{key or 'a recipe'} must be {expected}, not {given}"
+    several = error["type"] in ("int_type", "float_type") and re.fullmatch(r"'[\d.e+-]+(,[\d.e+-]+)+'", given)
+    hint = "; write decimals with a point, and try several values with `worldloop sweep`" if several else ""
+    return f"{key or 'a recipe'} must be {expected}, not {given}{hint}"
 
 
 def _inner_section(annotation: Any) -> type[BaseModel] | None:

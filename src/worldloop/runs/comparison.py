@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
@@ -14,6 +15,7 @@ from worldloop.runs.folder import RunFolder
 Row = dict[str, Any]
 
 _SEEDS = ("seed", "world_model.seed")
+_COSTS = ("rl_episodes", "seconds")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Run:
     @cached_property
     def rl_stages(self) -> set[str]:
         return {stage.name for stage in self.recipe.stages if stage.kind == "rl"}
+
+    @cached_property
+    def tested_on(self) -> list[str]:
+        return sorted(spec.name for spec in self.recipe.test_specs() or self.recipe.env_specs())
 
     def figures(self) -> dict[str, float | None]:
         """Of a finished run. `validation_mean` is over RL, and so tells how soon it learned."""
@@ -67,10 +73,31 @@ def arms_of(folders: Sequence[RunFolder]) -> list[Arm]:
         else:
             groups.append([run])
     names = [_name(group) for group in groups]
+    longer = short_names([_place(group[0]) for group in groups])
     return [
-        Arm(name if names.count(name) == 1 else str(group[0].folder.path), group)
-        for name, group in zip(names, groups, strict=True)
+        Arm(name if names.count(name) == 1 else other, group)
+        for name, other, group in zip(names, longer, groups, strict=True)
     ]
+
+
+def short_names(paths: Sequence[Path]) -> list[str]:
+    """As much of each path's end as tells it from the others."""
+    every = [path.resolve().parts for path in paths]
+
+    def name(own: tuple[str, ...]) -> str:
+        others = [path for path in every if path != own]
+        length = next((n for n in range(1, len(own)) if all(path[-n:] != own[-n:] for path in others)), len(own))
+        return str(Path(*own[-length:]))
+
+    return [name(path) for path in every]
+
+
+def _place(run: Run) -> Path:
+    """The folder of its arm, as if that were right inside the sweep's."""
+    path = run.folder.path.resolve()
+    if not _arm_folder(run):
+        return path
+    return path.parent.parent.with_name(path.parent.name) if path.parent.parent.name == "arms" else path.parent
 
 
 def _belongs(run: Run, group: Sequence[Run]) -> bool:
@@ -95,13 +122,15 @@ def _unseeded(settings: Mapping[str, Any]) -> Row:
     return {key: value for key, value in settings.items() if key not in _SEEDS}
 
 
-def over_seeds(values: Sequence[float]) -> Row:
-    """The mean, and Student's 95% interval for it, which takes two values or more."""
+def over_seeds(values: Sequence[float], low: float = -math.inf, high: float = math.inf) -> Row:
+    """The mean, and Student's 95% interval for it, cut to what is possible. That takes values that differ."""
     from scipy.special import stdtrit  # slow to import
 
-    mean, count = fmean(values), len(values)
-    reach = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count) if count > 1 else None
-    return {"mean": mean, "interval": None if reach is None else [mean - reach, mean + reach], "values": list(values)}
+    mean, count, interval = fmean(values), len(values), None
+    if len(set(values)) > 1:
+        reach = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count)
+        interval = [max(mean - reach, low), min(mean + reach, high)]
+    return {"mean": mean, "interval": interval, "values": list(values)}
 
 
 def compare(arms: Sequence[Arm]) -> Row:
@@ -115,19 +144,35 @@ def compare(arms: Sequence[Arm]) -> Row:
         seeds, first = sorted(own), finished[0]
         columns = {name: [own[seed][name] for seed in seeds] for name in (own[seeds[0]] if seeds else ())}
         paired = [(own[seed]["score"] or 0) - (first[seed]["score"] or 0) for seed in seeds if seed in first]
+        comparable = own is not first and arm.runs[0].tested_on == arms[0].runs[0].tested_on
+        shares = all(row["metric"] == "success" for run in arm.runs for row in run.rows if row["kind"] == "test")
         rows.append(
             {
                 "name": arm.name,
                 "settings": {key: chosen.get(key) for key in differing},
                 "seeds": seeds,
                 "unfinished": len(arm.runs) - len(seeds),
-                "difference": over_seeds(paired) if paired and own is not first else None,
+                "difference": over_seeds(paired, *((-1, 1) if shares else ())) if paired and comparable else None,
             }
-            | {name: _over_all(values) for name, values in columns.items()}
+            | {name: _over_all(values, shares and name not in _COSTS) for name, values in columns.items()}
         )
-    return {"arms": rows}
+    return {"arms": rows, "notes": _notes(arms)}
 
 
-def _over_all(values: Sequence[float | None]) -> Row | None:
+def _over_all(values: Sequence[float | None], share: bool) -> Row | None:
     present = [value for value in values if value is not None]
-    return over_seeds(present) if len(present) == len(values) else None
+    return over_seeds(present, *((0, 1) if share else ())) if len(present) == len(values) else None
+
+
+def _notes(arms: Sequence[Arm]) -> list[str]:
+    """What would make the table mislead."""
+    versions: dict[str, dict[str, list[str]]] = {}
+    for arm in arms:
+        for name, digest in (item for run in arm.runs for item in run.folder.code().items()):
+            versions.setdefault(name, {}).setdefault(digest, []).append(arm.name)
+    return [
+        f"These runs had {len(users)} different versions of {name}: "
+        + "; ".join(" and ".join(dict.fromkeys(names)) for names in users.values())
+        for name, users in versions.items()
+        if len(users) > 1
+    ]

@@ -1,5 +1,6 @@
 """A run's folder: what is in it, who may write to it, and how it is taken up again."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -9,11 +10,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from worldloop.errors import UsageError
-from worldloop.recipes.changes import changes_between
+from worldloop.recipes.changes import changes_between, code_of
 from worldloop.recipes.loading import dump_recipe, load_recipe
 from worldloop.recipes.schema import Recipe
 from worldloop.runs.episodes import EpisodeStore
 from worldloop.runs.files import PARTIAL, delete, encode, read_lines, read_record, remove, write_text, writing
+
+log = logging.getLogger(__name__)
 
 _CONTENTS = (
     "recipe.yaml",
@@ -68,9 +71,7 @@ class RunFolder:
         roots += [path.parent.parent] if path.parent.name == "checkpoints" else []
         return next((run for run in map(cls, roots) if run.marker.is_file()), None)
 
-    @contextmanager
-    def claim(self, kind: str) -> Iterator[None]:
-        """Holds the folder for the command `kind`. The system frees the lock if the process dies."""
+    def check_free_for(self, kind: str) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file; give --out a folder")
         if self.marker.exists():
@@ -78,6 +79,11 @@ class RunFolder:
                 raise UsageError(f"{self.path} holds the results of `worldloop {held}`; choose another --out")
         elif clash := [name for name in _CONTENTS if (self.path / name).exists()]:
             raise UsageError(f"{self.path} is not a run folder, and its {clash[0]} would be lost; choose another --out")
+
+    @contextmanager
+    def claim(self, kind: str) -> Iterator[None]:
+        """Holds the folder for the command `kind`. The system frees the lock if the process dies."""
+        self.check_free_for(kind)
         lock = FileLock(self.path / ".lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -102,6 +108,10 @@ class RunFolder:
 
     def recipe(self) -> Recipe:
         return load_recipe(self.recipe_file)
+
+    def code(self) -> dict[str, str]:
+        """Digests of the user's Python files, as they were when the run began."""
+        return dict(read_record(self.marker).get("code", {}))
 
     def check_resumable(self, recipe: Recipe) -> None:
         """Refuses a recipe that would make this another run. Before the first checkpoint, any will do."""
@@ -136,10 +146,13 @@ class RunFolder:
     def begin(self, recipe: Recipe) -> None:
         """Records the recipe and any changes to it, and drops what was logged after the last checkpoint."""
         step = self.progress().step if self.checkpoints() else -1
-        if self.checkpoints() and (changes := changes_between(self.recipe(), recipe)):
-            record = read_record(self.marker)
-            record["changes"] += [{"step": step, **asdict(change)} for change in changes]
-            write_text(self.marker, encode(record, indent=2))
+        record, code = read_record(self.marker), code_of(recipe)
+        if self.checkpoints():
+            record["changes"] += [{"step": step, **asdict(change)} for change in changes_between(self.recipe(), recipe)]
+            for name in (name for name, digest in self.code().items() if code.get(name, digest) != digest):
+                log.warning("%s has been edited since the run in %s began", name, self.path)
+            code |= self.code()
+        write_text(self.marker, encode(record | {"code": code}, indent=2))
         write_text(self.recipe_file, dump_recipe(recipe))
         write_text(self.metrics_file, "".join(encode(row) for row in self.metrics() if row["step"] <= step))
         self.episodes.drop_after(step)

@@ -22,21 +22,24 @@ class SweepFolder(RunFolder):
         write_text(self.marker, encode(record | {"arms": [*dict.fromkeys([*record.get("arms", ()), *arms])]}, indent=2))
 
     def runs(self) -> list[RunFolder]:
-        return [
-            run for arm in read_record(self.marker).get("arms", ()) for run in _runs_below(self.path / "arms" / arm)
-        ]
+        arms = read_record(self.marker).get("arms", ()) if self.marker.is_file() else ()
+        return [run for arm in arms for run in _runs_below(self.path / "arms" / arm)]
 
 
 def runs_in(folder: Path) -> list[RunFolder]:
     """The run that a folder is, or those of a sweep, or those right inside it, as in one arm of a sweep."""
+    if found := _found_in(folder):
+        return found
+    if RunFolder(folder).marker.is_file():
+        raise UsageError(f"no run of the sweep in {folder} has begun")
+    raise UsageError(f"{folder} is not a run folder, and has none inside; name one that was given to --out")
+
+
+def _found_in(folder: Path) -> list[RunFolder]:
     own = RunFolder(folder)
     if not own.marker.is_file():
-        found = [run for inner in _runs_below(folder) for run in runs_in(inner.path)]
-    else:
-        found = SweepFolder(folder).runs() if read_record(own.marker)["kind"] == "sweep" else [own]
-    if not found:
-        raise UsageError(f"{folder} is not a run folder, and has none inside; name one that was given to --out")
-    return found
+        return [run for inner in _runs_below(folder) for run in _found_in(inner.path)]
+    return SweepFolder(folder).runs() if read_record(own.marker)["kind"] == "sweep" else [own]
 
 
 def _runs_below(folder: Path) -> list[RunFolder]:

@@ -24,8 +24,8 @@ class Exams:
 
     async def validate(self) -> bool:
         """Scores the validation tasks, if that is due. True if it was."""
-        step, settings = self.journal.step, self.journal.recipe.evaluation
-        if due := settings.every > 0 and step > 0 and step % settings.every == 0:
+        step, settings, end = self.journal.step, self.journal.recipe.evaluation, stage_ends(self.journal.recipe)[-1]
+        if due := settings.every > 0 and step > 0 and (step % settings.every == 0 or step == end):
             await self._score("validation", self.course.scored, "validation", settings.temperature)
         return due
 

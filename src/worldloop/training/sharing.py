@@ -3,6 +3,7 @@
 A run that is branched off an early part ends with the weights that it would have reached alone.
 """
 
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from worldloop.recipes.changes import substance_of
+from worldloop.recipes.changes import code_of, substance_of
 from worldloop.recipes.loading import dump_recipe
 from worldloop.recipes.rewards import RewardSettings
 from worldloop.recipes.schema import Recipe, Stage
@@ -23,6 +24,8 @@ from worldloop.runs.kept import key_of
 from worldloop.runs.watcher import Watcher
 from worldloop.training.launch import train
 from worldloop.training.preparation import ensure_recording
+
+log = logging.getLogger(__name__)
 
 
 def early_part(recipe: Recipe) -> Recipe | None:
@@ -40,7 +43,7 @@ def early_part(recipe: Recipe) -> Recipe | None:
 
 @dataclass(frozen=True)
 class Shared:
-    """`folder` has a run for each early part, named by a digest of its settings. Several processes may use it."""
+    """`folder` has a run for each early part, named by a digest of its settings and code. Processes may share it."""
 
     folder: Path
     watcher: Watcher
@@ -56,7 +59,7 @@ class Shared:
             return
         with run.claim("train"):
             if recipe.record:
-                with self._place(key_of(recipe.seed, substance_of(recipe, "record"))) as source:
+                with self._place(key_of(recipe.seed, substance_of(recipe, "record") | code_of(recipe))) as source:
                     run_interruptibly(ensure_recording(recipe.record, recipe.seed, source, self.watcher))
                 _copy(source.recording.parent, run.recording.parent)
             if recipe.world_model:
@@ -64,8 +67,9 @@ class Shared:
 
     def _finished(self, recipe: Recipe) -> RunFolder:
         untracked = recipe.logging.model_copy(update={"tensorboard": False, "wandb": None})
-        with self._place(key_of(substance_of(recipe))) as run:
-            self.train(recipe.model_copy(update={"logging": untracked}), run)
+        with self._place(key_of(substance_of(recipe) | code_of(recipe))) as run:
+            if not run.summary():
+                self.train(recipe.model_copy(update={"logging": untracked}), run)
         return run
 
     @contextmanager
@@ -80,6 +84,7 @@ def _branch(early: RunFolder, run: RunFolder, recipe: Recipe) -> None:
     """The run is left as if it had been stopped right after the early part's last step. Its exams there are its own."""
     with run.claim("train"):  # which refuses a folder with anything else in it
         step = early.progress().step
+    log.info("its first %d steps are the shared ones", step)
     ends = {early.summary_file, early.report_file, early.model}
     with atomically(run.path) as partial:
         _copy_into(early.path, partial, ends)

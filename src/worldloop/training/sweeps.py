@@ -22,7 +22,7 @@ from worldloop.runs.report import write_report
 from worldloop.runs.sweep_folder import SweepFolder
 from worldloop.runs.watcher import Watcher, activity
 from worldloop.training.cluster.ranks import torchruns_ranks
-from worldloop.training.preparation import check_parts
+from worldloop.training.dry_run import dry_run
 from worldloop.training.sharing import Shared
 
 log = logging.getLogger(__name__)
@@ -32,10 +32,18 @@ Failure = UsageError | RunError
 
 @dataclass(frozen=True)
 class Job:
-    name: str
     recipe: Recipe
     run: Path
     shared: Path
+    finished: bool
+
+    @property
+    def arm(self) -> str:
+        return self.run.parent.name
+
+    @property
+    def name(self) -> str:
+        return f"{self.arm}, seed {self.recipe.seed}"
 
     def do(self, watcher: Watcher) -> Failure | None:
         """One run that fails, as a learning rate that is too high will, does not stop the others."""
@@ -64,10 +72,13 @@ def sweep(
     if jobs < 1:
         raise UsageError(f"jobs must be 1 or more, not {jobs}")
     cells, folder, watcher = cells_of(recipe, grid, seeds), SweepFolder(Path(out)), watcher or Watcher()
-    for cell in cells:
-        check_parts(cell.recipe)
+    plan(cells, folder)  # before anything is written
     with folder.claim("sweep"):
-        todo = _jobs_for(cells, folder)
+        planned = _jobs_for(cells, folder)
+        folder.note_arms([job.arm for job in planned])
+        if todo := [job for job in planned if not job.finished]:
+            remove(folder.summary_file)
+        log.info("%d of the sweep's %d runs are still to do", len(todo), len(cells))
         failures = _do_all(todo, min(jobs, len(todo)), watcher)
         summary = compare(arms_of(folder.runs()))
         if summary["arms"]:
@@ -81,22 +92,28 @@ def sweep(
     return summary
 
 
+def plan(cells: Sequence[Cell], folder: SweepFolder) -> list[Job]:
+    """Checks the folder, and each arm that has runs left as `train --dry-run` does. Writes nothing."""
+    folder.check_free_for("sweep")
+    jobs = _jobs_for(cells, folder)
+    for arm, job in {job.arm: job for job in jobs if not job.finished}.items():
+        try:
+            dry_run(job.recipe)
+        except UsageError as error:
+            raise UsageError(f"{arm}: {error}") from None
+    return jobs
+
+
 def _jobs_for(cells: Sequence[Cell], folder: SweepFolder) -> list[Job]:
     """A recipe that the folder has already, under any name, is not run a second time."""
     present = [(run.recipe(), run) for run in folder.runs() if run.recipe_file.exists()]
-    todo, named = [], []
+    jobs = []
     for cell in cells:
         own = next((run for recipe, run in present if recipe == cell.recipe), None)
         run = own or folder.run(cell.arm, cell.recipe.seed)
         run.check_resumable(cell.recipe)
-        named.append(run.path.parent.name)
-        if not (own and own.summary()):
-            todo.append(Job(f"{named[-1]}, seed {cell.recipe.seed}", cell.recipe, run.path, folder.shared))
-    folder.note_arms(named)
-    if todo:
-        remove(folder.summary_file)
-    log.info("%d of the sweep's %d runs are still to do", len(todo), len(cells))
-    return todo
+        jobs.append(Job(cell.recipe, run.path, folder.shared, finished=bool(own and own.summary())))
+    return jobs
 
 
 def _do_all(todo: Sequence[Job], processes: int, watcher: Watcher) -> dict[str, Failure]:
@@ -128,6 +145,7 @@ async def _in_children(todo: Sequence[Job], count: int, finish: Callable[[Job, F
         try:
             for job in waiting:
                 child = child if child.alive else await Child.start(__name__)
+                log.info("%s has begun", job.name)
                 try:
                     finish(job, pickle.loads(await child.ask(pickle.dumps((job, threads)))))
                 except ChildDied as death:
@@ -144,4 +162,5 @@ def main() -> None:
     while request := parent.receive():
         job, threads = pickle.loads(request)
         torch.set_num_threads(threads)
+        logging.basicConfig(format=f"warning: {job.name}: %(message)s", force=True)
         parent.answer(pickle.dumps(job.do(Watcher())))

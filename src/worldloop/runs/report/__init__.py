@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jinja2 import Environment
 
-from worldloop.runs.comparison import Row, arms_of, compare
+from worldloop.runs.comparison import Row, arms_of, compare, short_names
 from worldloop.runs.episodes import evenly
 from worldloop.runs.files import read_lines, write_text
 from worldloop.runs.folder import RunFolder
@@ -42,7 +42,7 @@ def write_report(folders: Sequence[RunFolder], path: Path, summary: Row | None =
                 "tests": [row for row in metrics.get(run, ()) if row["kind"].startswith("test")],
                 **_samples(run, len(runs)),
             }
-            for name, run in zip(_names(runs), runs, strict=True)
+            for name, run in zip(short_names([run.path for run in runs]), runs, strict=True)
         ],
         "arms": [{"name": arm.name, "seeds": len(arm.runs)} for arm in arms],
         "comparison": comparison,
@@ -54,23 +54,12 @@ def write_report(folders: Sequence[RunFolder], path: Path, summary: Row | None =
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     environment = Environment(autoescape=True)
     environment.policies["json.dumps_kwargs"] = {"sort_keys": False}
+    title = ", ".join(short_names([folder.path for folder in folders]))
     page = environment.from_string(_asset("page.html")).render(
-        title=", ".join(_names(folders)), data=data, style=_asset("page.css"), script=script, script_digest=digest
+        title=title, data=data, style=_asset("page.css"), script=script, script_digest=digest
     )
     write_text(path, page)
     return comparison
-
-
-def _names(runs: Sequence[RunFolder]) -> list[str]:
-    """As much of each path's end as tells it from the others."""
-    paths = [run.path.resolve().parts for run in runs]
-
-    def name(own: tuple[str, ...]) -> str:
-        others = [path for path in paths if path != own]
-        length = next((n for n in range(1, len(own)) if all(path[-n:] != own[-n:] for path in others)), len(own))
-        return str(Path(*own[-length:]))
-
-    return [name(path) for path in paths]
 
 
 def _samples(run: RunFolder, among: int) -> Row:

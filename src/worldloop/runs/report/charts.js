@@ -15,7 +15,7 @@ function ticks(low, high) {
 }
 
 const short = (value) =>
-  value !== 0 && Math.abs(value) < 1e-3 ? value.toExponential(0) : String(Number(value.toPrecision(3)));
+  value !== 0 && Math.abs(value) < 1e-3 ? Number(value.toPrecision(2)).toExponential() : String(Number(value.toPrecision(3)));
 
 function extent(values) {
   const [low, high] = [Math.min(...values), Math.max(...values)];

@@ -31,6 +31,7 @@ function comparisonTables({ comparison }) {
   const settings = keys.map((key) => [key, ...arms.map((arm) => written(arm.settings[key]))]);
   return [
     html("div", { class: "card comparing" }, table(headings, rows)),
+    ...comparison.notes.map((note) => html("p", { class: "bad" }, note)),
     html("p", { class: "faint" }, "Means over seeds, with Student's 95% intervals. A difference is taken seed by seed. Choose by validation, not by the test."),
     keys.length
       ? html("details", { class: "card" }, html("summary", {}, `What differs: ${keys.length} of the settings`), table(["", ...arms.map((arm) => arm.name)], settings))

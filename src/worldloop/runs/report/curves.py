@@ -35,10 +35,12 @@ HEALTH = (
     Chart("Entropy", "entropy", "Near 0, the policy has stopped exploring. A climb is a policy falling apart."),
     Chart("KL of an update", "update_kl", "How far a step's updates move the policy. A spike: lower the rate."),
     Chart("KL to the reference", "kl", "How far the policy is from the stage's start."),
-    Chart("Parity gap", "parity_gap", "The sampler against the learner. It should be rounding, and stay level."),
+    Chart("Parity gap", "parity_gap", "How far the learner's log-probabilities are from the sampler's."),
     Chart("Explained variance", "explained_variance", "At 0 or below, the critic is no better than a constant."),
     Chart("Repeated statements", "repeated_statements", "The share among the five most frequent.", share=True),
-    Chart("Repeated and wrong", "stock_statements", "A rise is stock sentences, said without looking.", share=True),
+    Chart(
+        "Repeated and wrong", "stock_statements", "If it rises, the agent says the same whatever it sees.", share=True
+    ),
     Chart("Well-formed replies", "well_formed", "A fall is seldom undone. A KL term holds the format.", share=True),
     Chart("Gradient norm", "grad_norm", "Before clipping."),
     Chart("KL weight", "kl_weight"),
@@ -51,6 +53,7 @@ def charts_of(arms: Sequence[Arm], charts: Sequence[Chart]) -> list[Row]:
     runs = [run for arm in arms for run in arm.runs]
     # Compared runs have their early stages in common as a rule, and those would squash the rest.
     first = min(map(_rl_start, runs)) if len(runs) > 1 else 0
+    stages = [start for start in _stage_starts(runs[0]) if all(start in _stage_starts(run) for run in runs[1:])]
     drawn = []
     for chart in charts:
         lines = [[_points(run, chart, "train", 0) for run in arm.runs] for arm in arms]
@@ -59,7 +62,7 @@ def charts_of(arms: Sequence[Arm], charts: Sequence[Chart]) -> list[Row]:
         series = [{"line": _band(line, most), "dots": _band(own, most)} for line, own in zip(lines, dots, strict=True)]
         if any(one["line"] or one["dots"] for one in series):
             shown = {"title": chart.title, "hint": chart.hint, "share": chart.share}
-            drawn.append(shown | {"series": series, "stages": _stage_starts(runs[0])})
+            drawn.append(shown | {"series": series, "stages": stages})
     return drawn
 
 

@@ -26,7 +26,7 @@ function advantageView(tokens, scale) {
     const style = `background: color-mix(in srgb, var(--${advantage > 0 ? "accent" : "bad"}) ${strength}%, transparent)`;
     return html("span", { style, title: signed(advantage) }, text);
   };
-  const key = ["Each token's advantage: ", token([signed(-scale), -scale]), " to ", token([signed(scale), scale])];
+  const key = ["Colour is each token's advantage, on a scale from ", token([signed(-scale), -scale]), " to ", token([signed(scale), scale])];
   return [html("pre", { class: "advantages" }, tokens.map(token)), html("div", { class: "faint" }, key)];
 }
 
@@ -91,9 +91,10 @@ const episodeView = (episode, scale) => [
 function episodeBrowser(runs) {
   const sets = new Map();
   for (const run of runs) {
+    const origin = (episode) => `step ${episode.step}, ${episode.source.replace("_", ", ")}`;
+    const coloured = new Set(run.episodes.filter((episode) => episode.turns.some((turn) => turn.advantages)).map(origin));
     for (const episode of run.episodes) {
-      const source = episode.source.replace("_", ", ") + (episode.turns.some((turn) => turn.advantages) ? ", with advantages" : "");
-      const name = `${runs.length > 1 ? `${run.name}: ` : ""}step ${episode.step}, ${source}`;
+      const name = `${runs.length > 1 ? `${run.name}: ` : ""}${origin(episode)}${coloured.has(origin(episode)) ? ", with advantages" : ""}`;
       sets.set(name, [...(sets.get(name) ?? []), episode]);
     }
   }
