@@ -1,4 +1,4 @@
-# The tiny VLM learns to get round FrozenLake's holes: the study's best settings, for longer. Runs on a CPU.
+# The tiny VLM learns to get round FrozenLake's holes: the study's best algorithm, for longer. Runs on a CPU.
 extends: study
 stages:
   # On random moves alone, a warm start this long leaves RL slow to begin.
