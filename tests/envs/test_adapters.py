@@ -29,6 +29,7 @@ from worldloop.episode import Reply
 from worldloop.recipes.rewards import RewardSettings
 from worldloop.rollout.checks import check_env
 from worldloop.rollout.payment import Rewards
+from worldloop.runs.folder import RunFolder
 
 LAMPS = "vagen:examples/adapters/lamps.py:Lamps"
 ANSWERS = [f"<answer>{colour}</answer>" for colour in ("red", "green", "blue")]
@@ -309,7 +310,7 @@ def test_each_passes_its_checks_and_trains_with_no_glue(kind, names, tmp_path):
     stages += "{kind: rl, steps: 2, tasks: 4, lr: 1e-4}]"
     small = ["model.nano={width: 32, layers: 1}", "evaluation={episodes: 2, untrained: false, greedy: false}", stages]
     summary = train(load_recipe("examples/adapters/nano.yaml", [f"envs=[{json.dumps(env)}]", *small]), tmp_path)
-    last = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()][-2]
+    *_, last = (row for row in RunFolder(tmp_path).metrics() if row["kind"] == "train")
     assert (
         summary["steps"] == warm + 2 and (last["errors"], last["learned_episodes"]) == (0, 4) and last["grad_norm"] > 0
     )

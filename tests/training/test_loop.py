@@ -61,14 +61,15 @@ def test_a_stored_episode_has_the_advantages_that_it_was_trained_with(tmp_path):
             texts, advantages = zip(*turn["advantages"], strict=True)
             assert "".join(texts).removesuffix("<|end|>") == turn["reply"]
             assert advantages == pytest.approx([(reward - fmean(rewards)) / stdev(rewards)] * len(texts), abs=1e-3)
-    assert 0 < RunFolder(tmp_path).metrics()[-3]["update_kl"] < 1
+    *_, last = (row for row in RunFolder(tmp_path).metrics() if row["kind"] == "train")
+    assert 0 < last["update_kl"] < 1
 
 
 def test_the_best_and_the_last_checkpoints_are_kept_and_episodes_are_capped(finished):
     validations = [row for row in finished.metrics() if row["kind"] == "validation"]
-    assert [row["step"] for row in validations] == [10, 20, 30, 40, 50, 60]
+    assert [row["step"] for row in validations] == [10, 20, 30, 40, 50, 60, 64]
     best = max(validations, key=lambda row: (row["success_rate"], row["mean_reward"], row["step"]))["step"]
-    assert finished.checkpoints() == [best, 63, 64] and finished.summary()["best_step"] == best
+    assert finished.checkpoints() == sorted({best, 63, 64}) and finished.summary()["best_step"] == best
     steps = [episode["step"] for episode in finished.episodes.load()]
     assert len(steps) == 20 and min(steps) < 20 and max(steps) == 64
 
