@@ -1,5 +1,6 @@
 import contextlib
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -15,14 +16,18 @@ pytestmark = pytest.mark.needs("chromium")
 
 @contextlib.contextmanager
 def site(pages):
-    """Gives its origin, and the paths that it has been asked for. A page that starts with http is a redirect."""
+    """Gives its origin, and the paths that it has been asked for. A page that starts with http is a redirect.
+
+    A path that starts with /slow answers late.
+    """
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
-            page = pages.get(self.path, "")
-            self.send_response(302 if page.startswith("http") else 200)
+            time.sleep(0.4 * self.path.startswith("/slow"))
+            page = pages.get(self.path.rstrip("?"), "")
+            self.send_response(302 if page.startswith("http") else 200 if page else 204)
             self.send_header(*(("location", page) if page.startswith("http") else ("content-type", "text/html")))
             self.end_headers()
             self.wfile.write(page.encode())
@@ -67,24 +72,45 @@ def test_mistakes_are_ordinary_steps_typed_text_stays_text_and_an_extra_order_fa
 def test_the_browser_reaches_only_the_listed_origins(tmp_path):
     with site({}) as (other, reached):
         home = f"""<title>Mine</title><a href="/away">away</a><a href="{other}/link">link</a>
-            <a href="/new" target=_blank>new</a>
+            <a href="{other}/tab" target=_blank>tab</a>
             <img src="{other}/image"><iframe src="{other}/frame"></iframe>
             <script>fetch("{other}/fetch"); new WebSocket("{other.replace("http", "ws")}/socket")</script>"""
-        with site({"/": home, "/away": f"{other}/redirect", "/new": "<p>A new page"}) as (mine, asked):
+        with site({"/": home, "/away": f"{other}/redirect"}) as (mine, asked):
             tasks = jsonl(tmp_path / "tasks.jsonl", {"request": "Look."})
-            actions = [
-                "click(1)",
-                "go_back()",
-                "click(2)",
-                call("goto", url=other),
-                call("goto", url=mine),
-                "click(3)",
-                "scroll(0, 9)",
-            ]
+            actions = ["click(1)", "go_back()", "click(2)", call("goto", url=other), call("goto", url=mine), "click(3)"]
             seen = texts("web", actions, origins=[mine], tasks=tasks)
     assert reached == [] and "/away" in asked
     assert "This origin is not allowed" in seen[0] and "This origin is not allowed" in seen[2]
-    assert seen[3].startswith("Error: that origin is not allowed") and "A new page" in seen[-1]
+    assert all(seen[step].startswith("Error: that origin is not allowed") for step in (3, 5))
+
+
+def test_a_slow_page_in_a_new_tab_is_seen_in_the_step_that_opened_it(tmp_path):
+    home = """<a href="/slow" target=_blank>link</a><button onclick="window.open('/slow')">script</button>
+        <form action="/slow" target=_blank><button>form</button></form><a href="/slow">plain</a>"""
+    openers = ["click(1)", "click(2)", "click(3)", 'press(4, "Control+Enter")']
+    with site({"/": home, "/slow": "<p>A new page"}) as (mine, _):
+        tasks = jsonl(tmp_path / "tasks.jsonl", {"request": "Look."})
+        seen = texts("web", [step for one in openers for step in (one, "go_back()")], origins=[mine], tasks=tasks)
+    assert ["A new page" in text for text in seen] == [True, False] * 4
+    assert not any(text.startswith("Error") for text in seen)
+
+
+def test_a_tab_that_never_loads_or_that_opens_more_tabs_ends_its_step(tmp_path):
+    home = '<a href="/nothing" target=_blank>nothing</a><a href="/again" target=_blank>again</a>'
+    again = "<p>Again<script>if (!window.opener) window.open('/again')</script>"
+    with site({"/": home, "/again": again}) as (mine, _):
+        tasks = jsonl(tmp_path / "tasks.jsonl", {"request": "Look."})
+        seen = texts("web", ["click(1)", "scroll(0, 9)", "click(2)"], origins=[mine], tasks=tasks, step_seconds=5.0)
+    assert seen[0].startswith("Error: the new page did not open in time") and seen[1].startswith("URL: ")
+    assert seen[2].startswith(f"URL: {mine}/again")
+
+
+def test_a_tab_that_a_page_opens_as_it_loads_is_not_followed(tmp_path):
+    home = "<button>Stay</button><script>window.open('/slow')</script>"
+    with site({"/": home, "/slow": "<p>An advert"}) as (mine, asked):
+        tasks = jsonl(tmp_path / "tasks.jsonl", {"request": "Look."})
+        first, [step] = played("web", ["click(1)"], origins=[mine], tasks=tasks)
+    assert "/slow" in asked and "Stay" in first.text and "Stay" in step.observation.text
 
 
 @pytest.mark.parametrize(

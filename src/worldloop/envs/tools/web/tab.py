@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 from worldloop.envs.tools.base import cut
 from worldloop.envs.tools.uses import Refused, Use
 from worldloop.envs.tools.web.browser import origin_of
+from worldloop.envs.tools.web.popups import Popups
 from worldloop.envs.tools.web.tree import Tree, read_tree
 from worldloop.errors import EnvError
 from worldloop.lazy import import_extra
@@ -27,13 +28,11 @@ Site = Callable[[str, str], str]
 class Tab:
     """`tree` is that of the last look, and ids refer to it."""
 
-    def __init__(self, page: Any, inspector: Any, origins: Sequence[str]) -> None:
-        self._page, self._inspector, self._origins = page, inspector, origins
+    def __init__(self, page: Any, inspector: Any, popups: Popups, origins: Sequence[str]) -> None:
+        self._page, self._inspector, self._popups, self._origins = page, inspector, popups, origins
         self._error = import_extra("playwright.async_api", "web").Error
         self._marks = 0
-        self._opened: list[Any] = []
         self.tree = Tree("", ())
-        page.on("popup", lambda popup: self._opened.append(popup))
 
     @classmethod
     async def open(
@@ -50,17 +49,17 @@ class Tab:
         if site:
             await context.route(lambda url: origin_of(url) in origins, answer)
         page = await context.new_page()
-        return cls(page, await context.new_cdp_session(page), origins)
+        inspector = await context.new_cdp_session(page)
+        return cls(page, inspector, await Popups.watch(page, inspector, seconds), origins)
 
     async def act(self, use: Use) -> None:
         """What the page will not do in time is the agent's mistake, and raises `Refused`."""
         try:
             await self._perform(use.name, **use.arguments)
             await self._page.wait_for_load_state()
-            while self._opened:  # There is one tab, so what opens another opens here.
-                await (popup := self._opened.pop()).wait_for_load_state()
-                await popup.close()
-                await self._perform("goto", url=popup.url)
+            # There is one tab, so what an element opens in another opens here. Other tabs are only closed.
+            if (url := await self._popups.take()) and "id" in use.arguments:
+                await self.act(Use("goto", {"url": url}))
         except self._error as error:
             if self._page.is_closed() or "crashed" in error.message:
                 raise EnvError("the browser has crashed or closed") from None
