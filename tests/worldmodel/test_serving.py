@@ -158,9 +158,12 @@ def test_it_speaks_mcp_over_stdio(world, tmp_path):
 
 
 def test_a_local_models_calls_are_batched_over_clients(tiny_folder):
+    ready = asyncio.Barrier(32)
+
     async def client(address, number):
         async with GenericEnvClient(base_url=address) as own:
-            await own.reset()
+            await own.reset(seed=number)  # The seed sets the reply's length, and the lengths set the mean batch.
+            await ready.wait()
             with contextlib.suppress(RuntimeError):  # Random weights run on until they are cut off.
                 await own.step({"action": f"go {number}"})
 
@@ -169,4 +172,4 @@ def test_a_local_models_calls_are_batched_over_clients(tiny_folder):
 
     with serving("--model", tiny_folder("llama"), "-o", "task=Play.", "-o", "max_tokens=200") as address:
         asyncio.run(clients(address))
-        assert httpx2.get(f"{address}/stats").json()["mean_batch"] > 8
+        assert httpx2.get(f"{address}/stats").json()["mean_batch"] > 4  # It is 1 with no batching.

@@ -48,7 +48,8 @@ def test_nothing_is_left_behind(env, use, sign, ending):
         ) as job:
             started, deadline, sent = {}, time.monotonic() + 60, False
             while job.poll() is None and time.monotonic() < deadline:
-                started |= (now := descendants(job.pid))
+                now = descendants(job.pid)
+                started |= {pid: line for pid, line in now.items() if line}  # A dying process's line is empty.
                 if ending and not sent and server.requests and any(sign in line for line in now.values()):
                     # A terminal sends Ctrl-C to the job's whole group.
                     (os.killpg if ending == signal.SIGINT else os.kill)(job.pid, ending)

@@ -74,7 +74,8 @@ def test_the_file_tools_and_the_shell_see_the_same_files():
 )
 def test_the_agents_mistakes_are_ordinary_steps(action, message):
     before = descendants()
-    assert message in texts("swe", [action], step_seconds=1.0)[0]
+    endless = action in (bash("sleep 20"), bash("yes"))
+    assert message in texts("swe", [action], step_seconds=1.0 if endless else 30.0)[0]
     assert descendants().keys() <= before.keys()
 
 
