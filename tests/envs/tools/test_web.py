@@ -18,7 +18,7 @@ pytestmark = pytest.mark.needs("chromium")
 def site(pages):
     """Gives its origin, and the paths that it has been asked for. A page that starts with http is a redirect.
 
-    A path that starts with /slow answers late.
+    A path that starts with /slow answers late, and one that ends in .csv is a download. A POST asks for `path!body`.
     """
     asked = []
 
@@ -29,8 +29,13 @@ def site(pages):
             page = pages.get(self.path.rstrip("?"), "")
             self.send_response(302 if page.startswith("http") else 200 if page else 204)
             self.send_header(*(("location", page) if page.startswith("http") else ("content-type", "text/html")))
+            self.send_header("content-disposition", "attachment" if self.path.endswith(".csv") else "inline")
             self.end_headers()
             self.wfile.write(page.encode())
+
+        def do_POST(self):
+            self.path += "!" + self.rfile.read(int(self.headers["content-length"])).decode()
+            self.do_GET()
 
         def log_message(self, *_):
             pass
@@ -80,19 +85,44 @@ def test_the_browser_reaches_only_the_listed_origins(tmp_path):
             actions = ["click(1)", "go_back()", "click(2)", call("goto", url=other), call("goto", url=mine), "click(3)"]
             seen = texts("web", actions, origins=[mine], tasks=tasks)
     assert reached == [] and "/away" in asked
-    assert "This origin is not allowed" in seen[0] and "This origin is not allowed" in seen[2]
-    assert all(seen[step].startswith("Error: that origin is not allowed") for step in (3, 5))
+    assert all("This origin is not allowed" in seen[step] for step in (0, 2, 5))
+    assert seen[3].startswith("Error: that origin is not allowed")
 
 
 def test_a_slow_page_in_a_new_tab_is_seen_in_the_step_that_opened_it(tmp_path):
     home = """<a href="/slow" target=_blank>link</a><button onclick="window.open('/slow')">script</button>
         <form action="/slow" target=_blank><button>form</button></form><a href="/slow">plain</a>"""
     openers = ["click(1)", "click(2)", "click(3)", 'press(4, "Control+Enter")']
-    with site({"/": home, "/slow": "<p>A new page"}) as (mine, _):
+    with site({"/": home, "/slow": "<p>A new page"}) as (mine, asked):
         tasks = jsonl(tmp_path / "tasks.jsonl", {"request": "Look."})
         seen = texts("web", [step for one in openers for step in (one, "go_back()")], origins=[mine], tasks=tasks)
     assert ["A new page" in text for text in seen] == [True, False] * 4
     assert not any(text.startswith("Error") for text in seen)
+    assert sum(path.startswith("/slow") for path in asked) == 4
+
+
+def test_a_new_tab_may_hold_a_posted_form_a_written_page_or_a_download_and_may_close_itself(tmp_path):
+    home = """<form action="/save" method=post target=_blank><button name=n value=ann>save</button></form>
+        <button onclick="window.open('').document.body.innerText = 'A receipt'">write</button>
+        <a href="/table.csv" target=_blank>download</a><button onclick="window.open('/dialog')">dialog</button>
+        <title>Home</title>"""
+    pages = {"/": home, "/save!n=ann": "<p>Saved", "/table.csv": "a,b"}
+    pages["/dialog"] = '<button onclick="window.close()">Finish</button>'
+    steps = [
+        ("click(1)", "Saved"),
+        ("go_back()", "Home"),
+        ("click(2)", "A receipt"),
+        ("go_back()", "Home"),
+        ("click(3)", "downloads are not shown"),
+        ("click(4)", "Finish"),
+        ("click(1)", "URL: "),  # It closes in its own time.
+        ("scroll(0, 9)", "Home"),
+    ]
+    with site(pages) as (mine, asked):
+        tasks = jsonl(tmp_path / "tasks.jsonl", {"request": "Look."})
+        seen = texts("web", [action for action, _ in steps], origins=[mine], tasks=tasks, view="both")
+    assert [(step, text) for step, text in zip(steps, seen, strict=True) if step[1] not in text] == []
+    assert [path for path in asked if path.startswith("/save")] == ["/save!n=ann"]
 
 
 def test_a_tab_that_never_loads_or_that_opens_more_tabs_ends_its_step(tmp_path):

@@ -1,4 +1,4 @@
-"""One episode's page, in a browser context of its own."""
+"""Acts on the page that an episode shows, and reads it."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw
 from worldloop.envs.tools.base import cut
 from worldloop.envs.tools.uses import Refused, Use
 from worldloop.envs.tools.web.browser import origin_of
-from worldloop.envs.tools.web.popups import Popups
 from worldloop.envs.tools.web.tree import Tree, read_tree
+from worldloop.envs.tools.web.windows import Windows
 from worldloop.errors import EnvError
 from worldloop.lazy import import_extra
 
@@ -28,8 +28,8 @@ Site = Callable[[str, str], str]
 class Tab:
     """`tree` is that of the last look, and ids refer to it."""
 
-    def __init__(self, page: Any, inspector: Any, popups: Popups, origins: Sequence[str]) -> None:
-        self._page, self._inspector, self._popups, self._origins = page, inspector, popups, origins
+    def __init__(self, windows: Windows, origins: Sequence[str]) -> None:
+        self._windows, self._origins = windows, origins
         self._error = import_extra("playwright.async_api", "web").Error
         self._marks = 0
         self.tree = Tree("", ())
@@ -48,19 +48,27 @@ class Tab:
 
         if site:
             await context.route(lambda url: origin_of(url) in origins, answer)
-        page = await context.new_page()
-        inspector = await context.new_cdp_session(page)
-        return cls(page, inspector, await Popups.watch(page, inspector, seconds), origins)
+        await (windows := Windows(context, seconds)).open_first()
+        return cls(windows, origins)
+
+    @property
+    def _page(self) -> Any:
+        return self._windows.shown.page
+
+    @property
+    def _inspector(self) -> Any:
+        return self._windows.shown.inspector
 
     async def act(self, use: Use) -> None:
         """What the page will not do in time is the agent's mistake, and raises `Refused`."""
         try:
+            await self._windows.close_new()  # those that opened between two actions
             await self._perform(use.name, **use.arguments)
             await self._page.wait_for_load_state()
-            # There is one tab, so what an element opens in another opens here. Other tabs are only closed.
-            if (url := await self._popups.take()) and "id" in use.arguments:
-                await self.act(Use("goto", {"url": url}))
+            await (self._windows.follow_new() if "id" in use.arguments else self._windows.close_new())
         except self._error as error:
+            if await self._windows.leave_if_closed(error):
+                return
             if self._page.is_closed() or "crashed" in error.message:
                 raise EnvError("the browser has crashed or closed") from None
             raise Refused(error.message.splitlines()[0][:200]) from None
@@ -71,7 +79,9 @@ class Tab:
                 self.tree = read_tree((await self._inspector.send("Accessibility.getFullAXTree"))["nodes"])
                 title = await self._page.title()
                 break
-            except self._error:
+            except self._error as error:
+                if await self._windows.leave_if_closed(error):
+                    return await self.look()
                 if last:
                     raise
                 await self._page.wait_for_load_state()
@@ -94,7 +104,7 @@ class Tab:
 
     async def close(self) -> None:
         with suppress(Exception):  # The browser may have gone.
-            await self._page.context.close()
+            await self._windows.context.close()
 
     async def _perform(self, tool: str, **given: Any) -> None:
         page = self._page
@@ -104,9 +114,10 @@ class Tab:
             await page.goto(url)
         elif tool == "go_back":
             history = await self._inspector.send("Page.getNavigationHistory")
-            if history["currentIndex"] < 2:  # The first entry is the blank page.
+            if history["currentIndex"] > self._windows.shown.first_entry:
+                await page.go_back()
+            elif not await self._windows.leave():
                 raise Refused("there is no earlier page")
-            await page.go_back()
         elif tool == "scroll":
             await page.evaluate("([x, y]) => window.scrollBy(x, y)", [given["x"], given["y"]])
         else:
