@@ -65,6 +65,31 @@ def test_arms_are_told_apart_by_their_settings_and_compared_seed_by_seed(tmp_pat
     assert [first[name]["mean"] for name in ("score", "before", "rl_episodes")] == [0.4, 0.1, 40]
 
 
+def test_a_lone_run_joins_a_sweeps_arm_and_seeds_that_were_extended_are_named_by_their_steps(tmp_path):
+    runs = [
+        made_up_run(tmp_path / "lone", 0.5, "seed=5"),
+        made_up_run(tmp_path / "arms/a/seed-0", 0.5, "seed=0", steps=8),
+        made_up_run(tmp_path / "arms/a/seed-1", 0.5, "seed=1"),
+        made_up_run(tmp_path / "arms/b/seed-0", 0.5, "seed=0", "memory.train_tokens=99"),
+    ]
+    for order in (runs[1:] + runs[:1], [runs[0], runs[2], runs[1], runs[3]]):
+        assert {arm["name"]: arm["seeds"] for arm in compare(arms_of(order))["arms"]} == {
+            "a,stages.rl.steps=8": [0],
+            "a,stages.rl.steps=4": [1, 5],
+            "b": [0],
+        }
+
+
+def test_an_arm_with_two_versions_of_a_file_names_their_seeds(tmp_path):
+    game, runs = tmp_path / "game.py", []
+    for seed in (0, 1):
+        game.write_text(f"from worldloop.envs import FrozenLake  # {seed}\n")
+        runs.append(made_up_run(tmp_path / f"a/seed-{seed}", 0.5, f"seed={seed}", f"envs=['{game}:FrozenLake']"))
+    assert compare(arms_of(runs))["notes"] == [
+        "These runs had 2 different versions of game.py: seed 0 of a; seed 1 of a"
+    ]
+
+
 def test_a_band_runs_from_the_lowest_seed_to_the_highest(tmp_path):
     runs = [made_up_run(tmp_path / str(seed), score, f"seed={seed}") for seed, score in enumerate((0.2, 0.4, 0.9))]
     (series,) = charts_of(arms_of(runs), LEARNING)[0]["series"]

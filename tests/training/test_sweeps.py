@@ -5,10 +5,14 @@ import pytest
 
 from tests.quick_runs import QUICK, final_weights, quick
 from worldloop import RunError, UsageError, load_recipe, sweep, train
+from worldloop.envs.tasks import split_of
+from worldloop.recipes.grid import cells_of
 from worldloop.recipes.loading import dump_recipe
 from worldloop.runs.folder import RunFolder
+from worldloop.runs.sweep_folder import SweepFolder
 from worldloop.runs.watcher import Watcher
 from worldloop.training.sharing import early_part
+from worldloop.training.sweeps import plan
 
 SMALL = ["envs=[{name: frozenlake, options: {tile: 8}}]", "evaluation.untrained=true", "evaluation.every=2"]
 GRID = ["stages.rl.algorithm.name=ppo,turn_ppo", "rewards.format=0,0.5"]
@@ -77,6 +81,14 @@ def test_a_later_sweep_adds_only_what_is_new(swept, recipe, tmp_path):
         sweep(recipe, [*GRID, "stages.rl.minibatch=1"], out, seeds=1)
 
 
+def test_a_new_seed_joins_the_arm_that_has_its_recipe_under_another_name(swept, recipe):
+    cells = cells_of(recipe, ["stages.rl.algorithm.name=turn_ppo", "rewards.format=0"], 2)
+    jobs = plan(cells, SweepFolder(swept[0]))
+    assert [(job.arm, job.finished) for job in jobs] == [
+        ("algorithm=turn_ppo,format=0", done) for done in (True, False)
+    ]
+
+
 def test_runs_after_an_edit_of_the_environment_share_nothing_with_those_before_and_the_table_says_so(recipe, tmp_path):
     game, steps = tmp_path / "game.py", Steps()
     grid = [f"envs=[{{name: '{game}:FrozenLake', options: {{tile: 8}}}}]", "stages.sft.steps=1", "stages.rl.steps=1"]
@@ -106,6 +118,22 @@ def test_the_last_step_is_validated_whatever_its_number(recipe, tmp_path):
 def test_a_grid_that_cannot_run_is_refused_before_anything_is_written(cli, recipe, tmp_path, axis, cause, dry):
     code, _, message = cli("sweep", recipe, axis, "--out", tmp_path / "out", *dry)
     assert code == 2 and cause in message and not (tmp_path / "out").exists()
+
+
+def test_a_generated_split_with_no_task_is_refused_before_any_training(recipe, tmp_path):
+    keys = [next(key for key in map(str, range(99)) if split_of(key) == split) for split in ("train", "test")]
+    (game := tmp_path / "game.py").write_text(
+        "from worldloop.envs import FrozenLake\n"
+        "class Two(FrozenLake):\n"
+        "    def reset(self, seed):\n"
+        f"        self.key = {keys}[seed % 2]\n"
+        "        return super().reset(seed)\n"
+        "    def task_key(self):\n"
+        "        return self.key\n"
+    )
+    with pytest.raises(UsageError, match="has no validation task"):
+        sweep(recipe, [f"envs=[{{name: '{game}:Two', options: {{view: text}}}}]"], tmp_path / "out", seeds=1)
+    assert not (tmp_path / "out").exists()
 
 
 def test_jobs_run_side_by_side_and_one_that_fails_leaves_the_others(recipe, tmp_path):

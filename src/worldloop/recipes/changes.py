@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -59,6 +59,10 @@ def substance_of(recipe: Recipe, section: str = "") -> dict[str, Any]:
         for key, value in _leaves(recipe.model_dump(mode="json"), "")
         if key.startswith(section) and (not _MAY_CHANGE.fullmatch(key) or key.endswith((".steps", "cluster.ahead")))
     }
+
+
+def unseeded(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in ("seed", "world_model.seed")}
 
 
 def code_of(recipe: Recipe) -> dict[str, str]:

@@ -1,20 +1,19 @@
 """Compares runs. Those that differ only in their seed are one arm, with a mean and an interval."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from worldloop.recipes.changes import settings_of, substance_of
+from worldloop.recipes.changes import settings_of, substance_of, unseeded
 from worldloop.recipes.schema import Recipe
 from worldloop.runs.folder import RunFolder
 
 Row = dict[str, Any]
 
-_SEEDS = ("seed", "world_model.seed")
 _COSTS = ("rl_episodes", "seconds")
 
 
@@ -73,11 +72,13 @@ def arms_of(folders: Sequence[RunFolder]) -> list[Arm]:
         else:
             groups.append([run])
     names = [_name(group) for group in groups]
-    longer = short_names([_place(group[0]) for group in groups])
-    return [
-        Arm(name if names.count(name) == 1 else other, group)
-        for name, other, group in zip(names, longer, groups, strict=True)
-    ]
+    longer = short_names([_place(next(filter(_arm_folder, group), group[0])) for group in groups])
+    names = [name if names.count(name) == 1 else other for name, other in zip(names, longer, strict=True)]
+    for name in set(names):  # One arm's folder holds two groups if only some of its seeds were extended.
+        alike = [index for index, other in enumerate(names) if other == name]
+        for index, settings in zip(alike, _differing([groups[index] for index in alike]), strict=True):
+            names[index] = ",".join([name, *(f"{key}={value}" for key, value in settings.items())])
+    return [Arm(name, group) for name, group in zip(names, groups, strict=True)]
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:
@@ -102,10 +103,10 @@ def _place(run: Run) -> Path:
 
 def _belongs(run: Run, group: Sequence[Run]) -> bool:
     """A sweep's arms stay apart even if they differ in nothing that should matter, such as `memory`."""
-    first = group[0]
-    if any(run.recipe.seed == other.recipe.seed for other in group) or _arm_folder(run) != _arm_folder(first):
+    arms = {_arm_folder(one) for one in (run, *group)} - {None}
+    if len(arms) > 1 or any(run.recipe.seed == other.recipe.seed for other in group):
         return False
-    return _unseeded(substance_of(run.recipe)) == _unseeded(substance_of(first.recipe))
+    return unseeded(substance_of(run.recipe)) == unseeded(substance_of(group[0].recipe))
 
 
 def _arm_folder(run: Run) -> str | None:
@@ -115,11 +116,16 @@ def _arm_folder(run: Run) -> str | None:
 
 def _name(group: Sequence[Run]) -> str:
     names = [run.folder.path.resolve().name for run in group]
-    return _arm_folder(group[0]) or (", ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} more")
+    listed = ", ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} more"
+    return next(filter(None, map(_arm_folder, group)), listed)
 
 
-def _unseeded(settings: Mapping[str, Any]) -> Row:
-    return {key: value for key, value in settings.items() if key not in _SEEDS}
+def _differing(groups: Sequence[Sequence[Run]]) -> list[Row]:
+    """Each group's settings, but for those that all share."""
+    settings = [unseeded(settings_of(group[0].recipe)) for group in groups]
+    keys = dict.fromkeys(key for one in settings for key in one)
+    differing = [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
+    return [{key: one.get(key) for key in differing} for one in settings]
 
 
 def over_seeds(values: Sequence[float], low: float = -math.inf, high: float = math.inf) -> Row:
@@ -136,9 +142,7 @@ def over_seeds(values: Sequence[float], low: float = -math.inf, high: float = ma
 def compare(arms: Sequence[Arm]) -> Row:
     """A row for each arm, from its finished runs. `difference` is from the first arm's score, seed by seed."""
     finished = [{run.recipe.seed: run.figures() for run in arm.runs if run.summary} for arm in arms]
-    settings = [_unseeded(settings_of(arm.runs[0].recipe)) for arm in arms]
-    keys = dict.fromkeys(key for one in settings for key in one)
-    differing = [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
+    settings = _differing([arm.runs for arm in arms])
     rows = []
     for arm, own, chosen in zip(arms, finished, settings, strict=True):
         seeds, first = sorted(own), finished[0]
@@ -149,7 +153,7 @@ def compare(arms: Sequence[Arm]) -> Row:
         rows.append(
             {
                 "name": arm.name,
-                "settings": {key: chosen.get(key) for key in differing},
+                "settings": chosen,
                 "seeds": seeds,
                 "unfinished": len(arm.runs) - len(seeds),
                 "difference": over_seeds(paired, *((-1, 1) if shares else ())) if paired and comparable else None,
@@ -168,8 +172,12 @@ def _notes(arms: Sequence[Arm]) -> list[str]:
     """What would make the table mislead."""
     versions: dict[str, dict[str, list[str]]] = {}
     for arm in arms:
-        for name, digest in (item for run in arm.runs for item in run.folder.code().items()):
-            versions.setdefault(name, {}).setdefault(digest, []).append(arm.name)
+        code = {run.recipe.seed: run.folder.code() for run in arm.runs}
+        for seed, files in code.items():
+            for name, digest in files.items():
+                mixed = any(other.get(name, digest) != digest for other in code.values())
+                user = f"seed {seed} of {arm.name}" if mixed else arm.name
+                versions.setdefault(name, {}).setdefault(digest, []).append(user)
     return [
         f"These runs had {len(users)} different versions of {name}: "
         + "; ".join(" and ".join(dict.fromkeys(names)) for names in users.values())

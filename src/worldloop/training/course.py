@@ -56,9 +56,9 @@ async def open_course(recipe: Recipe, agent: Agent, pool: EnvPool) -> Course:
         stages = [stage for stage, own in zip(recipe.stages, by_stage, strict=True) if tasks in own]
         await _check_fit(recipe, stages, agent, tasks, pool)
     for tasks in course.scored:
-        tasks.size("test")
+        await tasks.first("test", 1)
         if recipe.evaluation.every:
-            tasks.size("validation")
+            await tasks.first("validation", 1)
     if recipe.rewards.process and not await _has_key_steps(course):
         raise UsageError(
             "rewards.process looks for the reference's key steps, and no task that was tried has any; "

@@ -1,5 +1,6 @@
 """Runs a grid of recipes into one folder, here or in several processes, and compares them."""
 
+import json
 import logging
 import pickle
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import torch
 
 from worldloop.envs.children import Child, ChildDied, Parent
 from worldloop.errors import RunError, UsageError
+from worldloop.recipes.changes import settings_of, unseeded
 from worldloop.recipes.grid import Cell, cells_of
 from worldloop.recipes.schema import Recipe
 from worldloop.rollout.together import all_of
@@ -105,15 +107,20 @@ def plan(cells: Sequence[Cell], folder: SweepFolder) -> list[Job]:
 
 
 def _jobs_for(cells: Sequence[Cell], folder: SweepFolder) -> list[Job]:
-    """A recipe that the folder has already, under any name, is not run a second time."""
+    """A recipe that the folder has already, under any name, is not run a second time, and a new seed joins its arm."""
     present = [(run.recipe(), run) for run in folder.runs() if run.recipe_file.exists()]
+    arms = {_but_for_seeds(recipe): run.path.parent.name for recipe, run in present}
     jobs = []
     for cell in cells:
         own = next((run for recipe, run in present if recipe == cell.recipe), None)
-        run = own or folder.run(cell.arm, cell.recipe.seed)
+        run = own or folder.run(arms.get(_but_for_seeds(cell.recipe), cell.arm), cell.recipe.seed)
         run.check_resumable(cell.recipe)
         jobs.append(Job(cell.recipe, run.path, folder.shared, finished=bool(own and own.summary())))
     return jobs
+
+
+def _but_for_seeds(recipe: Recipe) -> str:
+    return json.dumps(unseeded(settings_of(recipe)), sort_keys=True)
 
 
 def _do_all(todo: Sequence[Job], processes: int, watcher: Watcher) -> dict[str, Failure]:

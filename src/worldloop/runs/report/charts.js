@@ -1,6 +1,6 @@
 const COLOURS = ["#3573e0", "#e0782b", "#239b63", "#b052cc", "#d6455b", "#2a9fb0", "#98861f"];
 const DASHES = ["none", "5 2", "1.5 2"];
-const BOX = { width: 280, height: 150, left: 38, right: 10, top: 12, bottom: 18 };
+const BOX = { width: 280, height: 150, left: 44, right: 10, top: 12, bottom: 18 };
 
 const colourOf = (index) => COLOURS[index % COLOURS.length];
 
