@@ -1,3 +1,4 @@
+import gc
 import io
 import logging
 import os
@@ -13,6 +14,7 @@ from worldloop.cli import main
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # A full collection walks every library that any test has imported.
 
 
 def pytest_runtest_setup(item):
