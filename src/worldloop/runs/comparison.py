@@ -71,14 +71,20 @@ def arms_of(folders: Sequence[RunFolder]) -> list[Arm]:
             group.append(run)
         else:
             groups.append([run])
+    return [Arm(name, group) for name, group in zip(_names(groups), groups, strict=True)]
+
+
+def _names(groups: Sequence[Sequence[Run]]) -> list[str]:
+    """Names that clash get more of their path, and then the settings in which they differ."""
     names = [_name(group) for group in groups]
-    longer = short_names([_place(next(filter(_arm_folder, group), group[0])) for group in groups])
+    longer = short_names([_place(_lead(group)) for group in groups])
     names = [name if names.count(name) == 1 else other for name, other in zip(names, longer, strict=True)]
-    for name in set(names):  # One arm's folder holds two groups if only some of its seeds were extended.
+    # One arm's folder holds two groups if only some of its seeds were extended.
+    for name in {name for name in names if names.count(name) > 1}:
         alike = [index for index, other in enumerate(names) if other == name]
         for index, settings in zip(alike, _differing([groups[index] for index in alike]), strict=True):
             names[index] = ",".join([name, *(f"{key}={value}" for key, value in settings.items())])
-    return [Arm(name, group) for name, group in zip(names, groups, strict=True)]
+    return names
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:
@@ -114,10 +120,15 @@ def _arm_folder(run: Run) -> str | None:
     return path.parent.name if path.name == f"seed-{run.recipe.seed}" else None
 
 
+def _lead(group: Sequence[Run]) -> Run:
+    """The run that a group is named after: a sweep's, if it has one."""
+    return next(filter(_arm_folder, group), group[0])
+
+
 def _name(group: Sequence[Run]) -> str:
     names = [run.folder.path.resolve().name for run in group]
     listed = ", ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} more"
-    return next(filter(None, map(_arm_folder, group)), listed)
+    return _arm_folder(_lead(group)) or listed
 
 
 def _differing(groups: Sequence[Sequence[Run]]) -> list[Row]:

@@ -54,17 +54,18 @@ class Windows:
 
     async def follow_new(self) -> None:
         """Shows the last page that was asked for, and closes any other."""
-        pages = await self._arrivals()
-        for page in pages[:-1]:
+        if not (pages := await self._arrivals()):
+            return
+        *others, page = pages
+        for other in others:
+            await other.close()
+        try:
+            await page.wait_for_load_state()
+            await self._show(page, first_entry=0)
+        except self._error as error:
             await page.close()
-        for page in pages[-1:]:
-            try:
-                await page.wait_for_load_state()
-                await self._show(page, first_entry=0)
-            except self._error as error:
-                await page.close()
-                gone = "the new tab closed at once; downloads are not shown"
-                raise Refused(gone if _is_closed(error) else _LATE) from None
+            gone = "the new tab closed at once; downloads are not shown"
+            raise Refused(gone if _is_closed(error) else _LATE) from None
 
     async def close_new(self) -> None:
         with suppress(Refused):
