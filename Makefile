@@ -16,7 +16,7 @@ OFFLINE ?= $(if $(wildcard $(INSTALLED)),0,$(if $(wildcard $(WHEELS)/*.whl),1,0)
 DOWNLOAD := $(PYTHON) -m pip download --quiet --disable-pip-version-check --dest $(WHEELS).partial --only-binary :all: \
 	--python-version 3.12 --implementation cp --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
 
-.PHONY: demo test test-fast lint wheel bench bench-losses bench-vllm gpu-check offline-wheels
+.PHONY: demo test test-fast lint wheel bench bench-sampling bench-losses bench-vllm gpu-check offline-wheels
 
 demo: $(INSTALLED)
 	$(BIN)/worldloop train demo --out $(OUT)
@@ -39,6 +39,9 @@ wheel:
 
 bench: $(INSTALLED) $(TRL)/.installed
 	$(BIN)/python -m benchmarks.race $(ARGS)
+
+bench-sampling: $(INSTALLED) $(TRL)/.installed
+	$(BIN)/python -m benchmarks.race sampling $(ARGS)
 
 bench-losses: $(INSTALLED) $(TRL)/.installed
 	$(BIN)/python -m benchmarks.losses

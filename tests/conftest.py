@@ -8,6 +8,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+if not torch.cuda.is_available():  # Triton reads this when it is first imported, as it is below.
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from tests.system_packages import is_missing
 from tests.tiny_models import SMOLVLM, SMOLVLM_128_PIXELS, load, save_tiny
 from worldloop.cli import main

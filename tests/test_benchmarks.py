@@ -20,7 +20,7 @@ def test_worldloops_side_does_the_stated_work_on_fresh_tasks(tmp_path):
         first, second = runner.step(), runner.step()
     assert (first["work"]["reply_tokens"], first["work"]["images"]) == (4 * 2 * 48, 4 * 2)
     assert first["parity_gap"] < 1e-4 and first["work"]["tokens"] > 4 * (200 + 2 * 48)
-    assert 0 <= first["sampler_tokens"] - first["distinct_tokens"] <= 2
+    assert first["sampler_tokens"] == first["distinct_tokens"]
     with pytest.raises(SystemExit, match="not given the same work"):
         race.check_same_work([first["work"], second["work"]])
 

@@ -19,8 +19,11 @@ SMOLVLM_128_PIXELS = {
     "image_seq_len": 4,
 }
 
-SAVED_IN_BFLOAT16 = ("qwen2", "qwen3")
+SAVED_IN_BFLOAT16 = ("qwen2", "qwen3", "deep")
 
+_DEEP = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 28, "initializer_range": 0.02}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_OSS_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _SPECIAL = ["<|im_end|>", "<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 
 # Like Qwen3's, it drops the reasoning of earlier replies.
@@ -95,20 +98,90 @@ def _qwen(name):
     return transformers.AutoModelForImageTextToText.from_config(config), processor
 
 
+def _marked_template(image):
+    return CHATML.replace("<|vision_start|><|image_pad|><|vision_end|>", image)
+
+
+def _gemma(name):
+    """Windows of 16 tokens, which the tests' conversations outrun. The tokens of an image attend both ways."""
+    tokenizer = byte_tokenizer()
+    marks = {"boi_token": "<|vision_start|>", "eoi_token": "<|vision_end|>", "image_token": "<|image_pad|>"}
+    audio = dict.fromkeys(["audio_token", "boa_token", "eoa_token"], "<|video_pad|>")
+    tokenizer._set_model_specific_special_tokens(marks | audio)
+    layers = {"sliding_window": 16, "head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]}
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    start, end, image = tokenizer.convert_tokens_to_ids(list(marks.values()))
+    if name == "gemma3":
+        images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+        processor = transformers.Gemma3Processor(images, tokenizer, _marked_template(marks["boi_token"]), 4)
+        config = transformers.Gemma3Config(
+            text_config=_text(tokenizer, **layers, query_pre_attn_scalar=16),
+            vision_config=vision | {"image_size": 32, "patch_size": 8},
+            mm_tokens_per_image=4,
+            boi_token_index=start,
+            eoi_token_index=end,
+            image_token_index=image,
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
+        return model, processor
+    processor = transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2),
+        tokenizer,
+        transformers.Gemma4VideoProcessor(),
+        chat_template=_marked_template(marks["image_token"]),
+    )
+    layers |= {"layer_types": layers["layer_types"] * 2, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
+    own = {"global_head_dim": 32, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(tokenizer) + 7}
+    own |= {"use_bidirectional_attention": "vision", "final_logit_softcapping": 3.0, "pad_token_id": 0}
+    config = transformers.Gemma4Config(
+        text_config=_text(tokenizer, **layers, **own),
+        vision_config=vision | {"patch_size": 4, "pooling_kernel_size": 2, "head_dim": 16, "num_key_value_heads": 2},
+        boi_token_id=start,
+        eoi_token_id=end,
+        image_token_id=image,
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config), processor
+
+
+def _internvl():
+    tokenizer = byte_tokenizer()
+    names = ["start_image_token", "end_image_token", "context_image_token", "video_token"]
+    tokenizer._set_model_specific_special_tokens(dict(zip(names, _SPECIAL[2:], strict=True)))
+    images = transformers.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=2)
+    processor = transformers.InternVLProcessor(
+        images, tokenizer, transformers.InternVLVideoProcessor(), 4, _marked_template("<|image_pad|>")
+    )
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.InternVLConfig(
+        text_config=_text(tokenizer, model_type="qwen2"),
+        vision_config=vision | {"image_size": 32, "patch_size": 8},
+        image_token_id=tokenizer.convert_tokens_to_ids("<|image_pad|>"),
+        image_seq_length=4,
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config), processor
+
+
 def save_tiny(name, folder):
     torch.manual_seed(0)
     if name == "nano":
         return build_nano(folder, [Observation("Look at the lake.")] * 2, NanoSettings(width=64, layers=2), seed=0)
     if name in ("qwen2_5_vl", "qwen3_vl", "qwen3_5"):
         model, processor = _qwen(name)
+    elif name in ("gemma3", "gemma4", "internvl"):
+        model, processor = _internvl() if name == "internvl" else _gemma(name)
     else:
         processor = byte_tokenizer(None if name == "gpt2" else CHATML)
         ends = {"bos_token_id": None, "eos_token_id": processor.eos_token_id}
         config = {
             "llama": transformers.LlamaConfig(**_text(processor)),
+            "deep": transformers.LlamaConfig(**_text(processor) | _DEEP),
             "mistral": transformers.MistralConfig(**_text(processor, sliding_window=16)),
             "qwen2": transformers.Qwen2Config(**_text(processor)),
             "qwen3": transformers.Qwen3Config(**_text(processor, head_dim=32)),
+            "qwen3_moe": transformers.Qwen3MoeConfig(**_text(processor, head_dim=16, **_EXPERTS)),
+            "gpt_oss": transformers.GptOssConfig(**_text(processor, head_dim=16, sliding_window=16, **_OSS_EXPERTS)),
             "granite": transformers.GraniteConfig(**_text(processor, logits_scaling=4.0)),
             "gpt2": transformers.GPT2Config(vocab_size=len(processor), n_embd=32, n_layer=2, n_head=2, **ends),
         }[name]
@@ -121,6 +194,6 @@ def save_tiny(name, folder):
     return None
 
 
-def load(source, memory=None, **settings):
+def load(source, memory=None, scratch=None, **settings):
     settings = ModelSettings.model_validate({"name": str(source), "device": "cpu", **settings})
-    return asyncio.run(load_policy(settings, memory or MemorySettings()))
+    return asyncio.run(load_policy(settings, memory or MemorySettings(), scratch=scratch))

@@ -1,8 +1,10 @@
 """A server on loopback that speaks vLLM's protocol, with a tiny Qwen2.5-VL behind it in plain transformers and peft."""
 
+import argparse
 import base64
 import io
 import json
+import os
 import threading
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -14,7 +16,7 @@ import torch
 import transformers
 from PIL import Image
 
-_DEV_ROUTES = ("/server_info", "/pause", "/resume", "/collective_rpc", "/reset_")
+_DEV_ROUTES = ("/server_info", "/pause", "/resume", "/collective_rpc", "/reset_", "/sleep", "/wake_up", "/is_sleeping")
 _ONE_AT_A_TIME = threading.Lock()  # over all servers, since from_pretrained patches transformers while it runs
 
 
@@ -35,12 +37,14 @@ class Vllm:
     max_lora_rank: int = 16
     max_model_len: int = 32768
     applies_adapters: bool = True
+    sleep_mode: bool = False
     processor_arguments: dict = field(default_factory=dict)
     calls: list = field(default_factory=list)
 
     def __post_init__(self):
         self.processor = transformers.AutoProcessor.from_pretrained(self.folder, **self.processor_arguments)
         self.model, self.adapters, self.paused, self.stale = self.load(self.folder), {}, False, set()
+        self.asleep = False
 
     def load(self, folder):
         return transformers.AutoModelForImageTextToText.from_pretrained(folder, use_kernels=False).eval()
@@ -48,7 +52,14 @@ class Vllm:
     def answer(self, route, body):
         if (route.startswith(_DEV_ROUTES) and not self.dev_mode) or ("lora" in route and not self.lora_updating):
             raise Refused(404, "Not Found")
+        if self.asleep and route not in ("/sleep", "/wake_up", "/is_sleeping"):
+            raise Refused(500, "The weights are not on the GPU.")
         match route:
+            case "/sleep" | "/wake_up":
+                assert self.sleep_mode
+                self.asleep = route == "/sleep"
+            case "/is_sleeping":
+                return {"is_sleeping": self.asleep}
             case "/v1/models":
                 base = {"id": "tiny", "max_model_len": self.max_model_len, "parent": None}
                 return {"data": [base, *({"id": name, "parent": "tiny"} for name in self.adapters)]}
@@ -71,7 +82,7 @@ class Vllm:
                 self.paused = route == "/pause"
             case "/collective_rpc":
                 assert self.paused and body["method"] == "reload_weights"
-                self.model, self.stale = self.load(body["kwargs"]["weights_path"]), {"prefix", "encoder", "mm"}
+                self.model, self.stale = self.load(body["kwargs"]["weights_path"]), {"prefix", "encoder"}
             case _:
                 self.stale.remove(route.removeprefix("/reset_").removesuffix("_cache"))
                 return {"success": True} if "prefix" in route else None
@@ -87,7 +98,13 @@ class Vllm:
         model, settings = self.adapters.get(body["model"], self.model), body["sampling_params"]
         prompt, pixels = self.expand(body)
         ids, entries, draws = [], [], torch.Generator().manual_seed(settings["seed"])
-        while len(ids) < settings["max_tokens"] and not set(ids) & set(settings["stop_token_ids"]):
+        assert settings["detokenize"] or not settings.get("stop")
+
+        def has_stopped():
+            text = self.processor.decode(ids)
+            return set(ids) & set(settings["stop_token_ids"]) or any(stop in text for stop in settings.get("stop", ()))
+
+        while len(ids) < settings["max_tokens"] and not has_stopped():
             row = torch.tensor([prompt + ids])
             kinds = {"mm_token_type_ids": (row == self.processor.image_token_id).long()} if pixels else {}
             with nullcontext() if self.applies_adapters or model is self.model else model.disable_adapter():
@@ -101,7 +118,7 @@ class Vllm:
             )
             reported = policy if self.logprobs_mode == "processed_logprobs" else raw.log_softmax(-1)
             entries.append({"token_id": ids[-1], "logprob": reported[ids[-1]].item()})
-        reason = "stop" if ids[-1] in settings["stop_token_ids"] else "length"
+        reason = "stop" if has_stopped() else "length"
         choice = {"index": 0, "token_ids": ids, "logprobs": {"content": entries}, "finish_reason": reason}
         return {"choices": [choice], "prompt_token_ids": prompt}
 
@@ -115,7 +132,7 @@ class Vllm:
 
 
 @contextmanager
-def serving(vllm):
+def serving(vllm, port=0):
     """Gives its address."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -141,9 +158,46 @@ def serving(vllm):
     class Server(ThreadingHTTPServer):
         request_queue_size = 256
 
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def main():
+    """Stands in for `vllm serve`. It prints its process id, and then each request's route."""
+    parser = argparse.ArgumentParser()
+    for name in ("command", "model", "--host", "--logprobs-mode", "--generation-config", "--dtype"):
+        parser.add_argument(name)
+    for name in ("--port", "--max-model-len", "--max-lora-rank"):
+        parser.add_argument(name, type=int, default=0)
+    for name in ("--enable-sleep-mode", "--enable-scale-out", "--enable-lora"):
+        parser.add_argument(name, action="store_true")
+    parser.add_argument("--gpu-memory-utilization", type=float)
+    flags = parser.parse_args()
+    assert (flags.command, flags.host) == ("serve", "127.0.0.1")
+
+    class Printed(list):
+        def append(self, call):
+            print("route", call[0], flush=True)
+
+    print("pid", os.getpid(), flush=True)
+    vllm = Vllm(
+        flags.model,
+        flags.enable_scale_out,
+        dev_mode=os.environ.get("VLLM_SERVER_DEV_MODE") == "1",
+        lora_updating=flags.enable_lora and os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1",
+        sleep_mode=flags.enable_sleep_mode,
+        calls=Printed(),
+        **{
+            name: vars(flags)[name] for name in ("logprobs_mode", "generation_config", "max_lora_rank", "max_model_len")
+        },
+    )
+    with serving(vllm, flags.port):
+        threading.Event().wait()
+
+
+if __name__ == "__main__":
+    main()

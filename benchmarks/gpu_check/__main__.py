@@ -10,6 +10,8 @@ from pathlib import Path
 
 from benchmarks.gpu_check.runner import ROOT, Part, Report, pytest_arguments, run
 
+USUAL = ["step", "tests", "fsdp", "memory", "demo"]  # With `sampling` they would not end in time.
+SAMPLING = "tests/training/test_gpu.py::test_sampling_at_the_shape_of_qwen2_5_vl_3b"
 STEP = "tests/training/test_gpu.py::test_a_step_at_the_shape_of_qwen2_5_vl_3b_fits_its_estimate"
 DEMO = "tests/training/test_gpu.py::test_the_demo_learns"
 MEMORY = "tests/training/test_gpu.py::test_a_real_lack_of_memory_halves_the_budget"
@@ -32,10 +34,11 @@ def checks(device: str, recipe: str) -> list[Part]:
 
     # Only these files are collected, since others import extras that the machine may lack.
     files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text("utf-8")]
-    others = [*map(str, files), *(f"--deselect={test}" for test in (STEP, DEMO, MEMORY, FSDP))]
+    others = [*map(str, files), *(f"--deselect={test}" for test in (STEP, SAMPLING, DEMO, MEMORY, FSDP))]
     return [
         Part("machine", ["-m", "benchmarks.gpu_check.machine", device], 60, alone=True),
         tests("step", 240, f"{STEP}[{recipe}]", alone=True),
+        tests("sampling", 400, SAMPLING, alone=True),
         tests("tests", 300, *others),
         tests("fsdp", 240, FSDP),
         tests("memory", 120, MEMORY),
@@ -49,7 +52,7 @@ def main() -> int:
     parser.add_argument("--report", type=Path, default=Path("runs/gpu-check.json"), help="the JSON file")
     parser.add_argument("--wheels", type=Path, help="the folder that `make offline-wheels` filled")
     parser.add_argument("--recipe", choices=["one-gpu", "vagen-full"], default="one-gpu", help="of the timed step")
-    parser.add_argument("--only", nargs="+", choices=["step", "tests", "fsdp", "memory", "demo"], help="these parts")
+    parser.add_argument("--only", nargs="+", choices=[*USUAL, "sampling"], default=USUAL, help="these parts")
     parser.add_argument("--deadline", type=float, default=510, help="seconds after which every part is stopped")
     parser.add_argument("--jobs", type=int, default=max((os.cpu_count() or 1) // 2, 1), help="parts at a time")
     options = parser.parse_args()
@@ -66,7 +69,7 @@ def main() -> int:
         os.environ.update(PYTHONPATH=os.pathsep.join(str(entry) for entry in path if entry), HF_HUB_OFFLINE="1")
         parts = [installation(options.wheels, packages)] if options.wheels else []
         parts += checks(options.device, options.recipe)
-        parts = [part for part in parts if not options.only or part.name in ("wheels", "machine", *options.only)]
+        parts = [part for part in parts if part.name in ("wheels", "machine", *options.only)]
         report = Report(options.report, parts, {"device": options.device, "recipe": options.recipe})
         with contextlib.suppress(KeyboardInterrupt):
             run(parts, report, Path(scratch), options.deadline, options.jobs)

@@ -1,4 +1,4 @@
-"""Times worldloop against TRL (`race`), or alone (`techniques`, `scaling`, `slow`). See docs/performance.md."""
+"""Times worldloop against peers (`race`, `sampling`), or alone (the other parts). See docs/performance.md."""
 
 import argparse
 import importlib
@@ -23,10 +23,11 @@ def setting(text: str) -> tuple[str, str]:
 
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
-parser.add_argument("part", nargs="?", choices=["race", "techniques", "scaling", "slow"], default="race")
+parser.add_argument("part", nargs="?", choices=["race", "sampling", "techniques", "scaling", "slow"], default="race")
 parser.add_argument("--workload", action="append", choices=WORKLOADS, help="for race and techniques; repeatable")
-parser.add_argument("--steps", type=int, help="timed steps of each trainer: 3 in the race, and otherwise 1")
+parser.add_argument("--steps", type=int, help="timed steps of each trainer: 3 against a peer, and otherwise 1")
 parser.add_argument("--device", default="cpu", help="cpu, or cuda for bfloat16 with activation checkpointing")
+parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="for both sides; bfloat16 on a GPU")
 parser.add_argument("--model", choices=QWEN_SHAPES, help="random weights of this shape, for every workload")
 parser.add_argument("--only", action="append", default=[], metavar="TECHNIQUE", help="for techniques; repeatable")
 parser.add_argument(
@@ -54,8 +55,8 @@ def read(arguments: argparse.Namespace) -> Options:
     for workload in workloads:
         check_trl(workload, trl)
         for name in arguments.only:
-            if name not in variants(workload):
-                raise UsageError(f'{workload.name} shows no technique "{name}"; {suggest(name, variants(workload))}')
+            if name not in (shown := variants(workload, arguments.device)):
+                raise UsageError(f'{workload.name} shows no technique "{name}"; {suggest(name, shown)}')
     load_recipe("demo", [f"{key}={value}" for key, value in arguments.set])
     try:
         arguments.out.mkdir(parents=True, exist_ok=True)
@@ -66,10 +67,15 @@ def read(arguments: argparse.Namespace) -> Options:
         arguments.device == "cuda" and importlib.import_module("torch").cuda.is_available()
     ):
         raise UsageError(f'there is no device "{arguments.device}" here; use cpu, or cuda on a machine with a GPU')
-    if racing and not TRL_PYTHON.exists():
+    dtype = arguments.dtype or ("float32" if arguments.device == "cpu" else "bfloat16")
+    emulated = arguments.device == "cpu" and dtype == "bfloat16" and arguments.model != "qwen2.5-vl-tiny"
+    if emulated and not importlib.import_module("worldloop.models.loading").cpu_has_bfloat16():
+        raise UsageError("this CPU has no bfloat16 instructions, so a race in that type would time their emulation")
+    if (racing or (arguments.part == "sampling" and arguments.device == "cpu")) and not TRL_PYTHON.exists():
         raise UsageError("TRL is not installed; `make bench` installs it, and passes ARGS on to this program")
-    steps, out = arguments.steps or (3 if racing else 1), arguments.out.resolve()
-    return Options(workloads, steps, arguments.device, arguments.model, arguments.only, dict(arguments.set), trl, out)
+    steps, out = arguments.steps or (3 if racing or arguments.part == "sampling" else 1), arguments.out.resolve()
+    own = dict(arguments.set)
+    return Options(workloads, steps, arguments.device, arguments.model, arguments.only, own, trl, out, dtype)
 
 
 arguments = parser.parse_args()

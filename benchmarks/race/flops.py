@@ -66,10 +66,10 @@ def _tower(network: PolicyModel, size: tuple[int, int]) -> int:
     return counter.get_total_flops()
 
 
-def matrix_rate(device: str) -> float:
+def matrix_rate(device: str, dtype: str) -> float:
     """FLOPs a second: the best of 20 products of large square matrices, in the type that the trainers compute in."""
-    size, dtype = (2048, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
-    left, right, out = torch.randn(3, size, size, dtype=dtype, device=device)
+    size = 2048 if device == "cpu" else 8192
+    left, right, out = torch.randn(3, size, size, dtype=getattr(torch, dtype), device=device)
     times = []
     for _ in range(20):
         began = time.perf_counter()

@@ -26,6 +26,7 @@ class Job:
     tasks: list[list[int]]
     device: str = "cpu"
     checkpointing: bool = False
+    dtype: str = "float32"
     settings: dict[str, Any] = field(default_factory=dict)
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.race import settings
 from benchmarks.race.workloads import Workload
 
 ROOT = Path(__file__).parents[2]
@@ -25,6 +24,4 @@ class Options:
     worldloop: dict[str, Any] = field(default_factory=dict)
     trl: dict[str, Any] = field(default_factory=dict)
     out: Path = BUILD
-
-    def for_worldloop(self, workload: Workload) -> dict[str, Any]:
-        return settings.for_worldloop(workload, self.device) | self.worldloop
+    dtype: str = "float32"

@@ -15,14 +15,14 @@ from benchmarks.race.workloads import Workload
 
 def race(workload: Workload, options: Options) -> dict[str, Any]:
     """TRL sits a workload with a critic out, since it has none."""
-    job, chosen = make_job(workload, options), {"worldloop": options.for_worldloop(workload)}
+    job, chosen = make_job(workload, options), {"worldloop": options.worldloop}
     if workload.algorithm == "grpo":
         chosen["trl"] = settings.for_trl(workload, options.device) | options.trl
     with ExitStack() as stack:
         runners = [stack.enter_context(Runner(side, replace(job, settings=own))) for side, own in chosen.items()]
         for index in range(options.steps):
             for runner in runners[:: -1 if index % 2 else 1]:
-                rate = flops.matrix_rate(options.device)
+                rate = flops.matrix_rate(options.device, options.dtype)
                 step = runner.step()
                 step["matrix_rate"] = rate
                 progress(f"{workload.name}, step {index + 1}: {runner.side} took {step['seconds']:.1f} s")
@@ -50,7 +50,7 @@ def main(options: Options) -> None:
         )
         if "trl" in result:
             rows.append(["", "TRL", *time_cells(result["trl"]), "", ""])
-    figures = {"machine": machine(options.device), "model": options.model, "workloads": results}
+    figures = {"machine": machine(options.device), "model": options.model, "dtype": options.dtype, "workloads": results}
     publish(rows, figures, options.out / "bench.json")
     ratios = {name: round(result["ratio"], 2) for name, result in results.items() if "ratio" in result}
     (options.out / "bench-ratios.json").write_text(json.dumps(ratios, indent=2) + "\n", encoding="utf-8")

@@ -35,7 +35,7 @@ def make_job(workload: Workload, options: Options) -> Job:
     source = Tasks(EnvSpec("unused"), EnvPool(), keyed=False, declared=None)
     tasks = [[task.seed for task in asyncio.run(draw([source], 0, step, workload.groups, 1))] for step in range(steps)]
     checkpointing = device != "cpu" or workload.model == "qwen2.5-vl-3b"
-    return Job(workload, str(folder), rules, f"{rules}\n{form}", tasks, device, checkpointing)
+    return Job(workload, str(folder), rules, f"{rules}\n{form}", tasks, device, checkpointing, options.dtype)
 
 
 class Runner:

@@ -26,7 +26,7 @@ def main(options: Options) -> None:
     rows = [["Run", "Seconds", "Distinct tokens", "ms a token", "Tokens that the sampler computed", "Peak GB"]]
     for workload, budgets in RUNS:
         job = make_job(replace(workload, model=options.model or workload.model), options)
-        with Runner("worldloop", replace(job, settings=budgets | options.for_worldloop(workload))) as runner:
+        with Runner("worldloop", replace(job, settings=budgets | options.worldloop)) as runner:
             result = results[workload.name] = summarise([runner.step() for _ in range(options.steps)])
         seconds, (distinct, computed) = (
             result["seconds"],

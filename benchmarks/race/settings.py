@@ -1,4 +1,4 @@
-"""Each trainer's settings for the race. docs/performance.md has the trials that chose TRL's."""
+"""TRL's settings for the race, and worldloop's variants. docs/performance.md has the trials that chose TRL's."""
 
 import json
 from typing import Any, get_args
@@ -7,19 +7,18 @@ from benchmarks.race.workloads import SMOLLM, SMOLVLM, Workload
 from worldloop.errors import UsageError, suggest
 from worldloop.recipes.schema import Technique
 
-
-def for_worldloop(workload: Workload, device: str) -> dict[str, Any]:
-    """Overrides of the recipe. Micro-batches are about as large as TRL's peak memory leaves room for."""
-    return {"memory.train_tokens": 768 if workload.turns > 1 else 224} if device == "cpu" else {}
+_ON_A_GPU = ("flash_attention", "flash_tower", "decode_kernel", "cuda_graphs")
 
 
-def variants(workload: Workload) -> dict[str, dict[str, Any]]:
+def variants(workload: Workload, device: str) -> dict[str, dict[str, Any]]:
     """Overrides for each technique that the workload can show, and for all. `slow` shows continuous batching."""
     idle = {
         "continuous_batching": True,
         "sampled_values": workload.algorithm == "grpo",
         "compact_tower": not workload.sees,
         "kv_reuse": workload.turns == 1,
+        "episode_cache": True,
+        **dict.fromkeys(_ON_A_GPU, device == "cpu"),
     }
     found = {name: {"model.without": f"[{name}]"} for name in get_args(Technique) if not idle.get(name)}
     found |= {"image_cache": {"memory.image_cache_mb": 0}} if workload.sees else {}

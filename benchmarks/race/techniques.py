@@ -14,8 +14,10 @@ _BETWEEN = 3  # variants between two measurements with nothing turned off
 
 def measure(workload: Workload, options: Options) -> dict[str, Any]:
     """A machine's speed drifts, so each variant is compared with the full trainer's steps before and after it."""
-    job, own = make_job(workload, options), options.for_worldloop(workload)
-    chosen = [(name, off) for name, off in variants(workload).items() if name in (options.only or [name])]
+    job, own = make_job(workload, options), options.worldloop
+    chosen = [
+        (name, off) for name, off in variants(workload, options.device).items() if name in (options.only or [name])
+    ]
     found = {}
 
     def take_steps(runner: Runner) -> dict[str, Any]:

@@ -65,8 +65,7 @@ def load(job: Job) -> tuple[Any, Any]:
     tokenizer = getattr(processor, "tokenizer", processor)
     tokenizer.response_template = RESPONSE_TEMPLATE
     model_class = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    dtype = torch.float32 if job.device == "cpu" else torch.bfloat16
-    model = model_class.from_pretrained(job.folder, dtype=dtype, use_kernels=False)
+    model = model_class.from_pretrained(job.folder, dtype=getattr(torch, job.dtype), use_kernels=False)
     force_replies(model, Forcing(tokenizer))
     if model.config.model_type == "idefics3":
         give_each_image_a_row(processor.image_processor)
@@ -143,7 +142,7 @@ def main(turns: Turns, out: str) -> None:
     config = trl.GRPOConfig(
         output_dir=out,
         use_cpu=job.device == "cpu",
-        bf16=job.device != "cpu",
+        bf16=job.dtype == "bfloat16",
         gradient_checkpointing=job.checkpointing,
         loss_type="dapo",
         beta=0.0,

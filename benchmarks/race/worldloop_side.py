@@ -15,7 +15,7 @@ from benchmarks.race import flops, workloads
 from benchmarks.race.job import Forcing, Job, Turns
 from benchmarks.race.workloads import Seats, observation
 from worldloop import Observation, Step
-from worldloop.inference import engine
+from worldloop.inference import engine, tree_engine
 from worldloop.models.logprobs import Sample
 from worldloop.recipes.schema import Recipe
 from worldloop.training.learner import Learner
@@ -43,8 +43,9 @@ def recipe(job: Job, folder: Path) -> Recipe:
     workload = job.workload
     stage = {"kind": "rl", "steps": len(job.tasks) + 1, "tasks": workload.groups, "group_size": workload.group_size}
     stage |= {"lr": workloads.LEARNING_RATE, "algorithm": {"name": workload.algorithm, "average": "token"}}
+    lora = {"rank": workloads.RANK, "alpha": workloads.ALPHA}
     settings = {
-        "model": {"name": job.folder, "device": job.device, "lora": {"rank": workloads.RANK, "alpha": workloads.ALPHA}},
+        "model": {"name": job.folder, "device": job.device, "dtype": job.dtype, "lora": lora},
         "envs": [f"{__name__}:Lake"],
         "agent": {"strategy": "no_think", "max_tokens": workloads.REPLY_TOKENS, "temperature": workloads.TEMPERATURE},
         "stages": [stage],
@@ -55,17 +56,21 @@ def recipe(job: Job, folder: Path) -> Recipe:
     return worldloop.load_recipe(folder / "race.yaml", [f"{key}={value}" for key, value in job.settings.items()])
 
 
-def forced_draw(forcing: Forcing) -> Any:
+def forced_extend(forcing: Forcing) -> Any:
     draw = engine.draw
 
-    def forced(batch: Sequence[engine.SequenceState], weights: torch.Tensor) -> torch.Tensor:
-        chosen = draw(batch, weights.index_fill_(1, forcing.banned.to(weights.device), 0.0))
-        for row, draft in enumerate(batch):
-            if (token := forcing.token_after(len(draft.ids))) is not None:
-                chosen[row] = token
-        return chosen
+    def extend(policy: Any, sequences: Sequence[engine.SequenceState], *outputs: Any) -> None:
+        def forced(weights: torch.Tensor, rows: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
+            chosen = draw(weights.index_fill_(1, forcing.banned.to(weights.device), 0.0), rows, uniform)
+            for index, sequence in enumerate(sequences):
+                if (token := forcing.token_after(len(sequence.ids))) is not None:
+                    chosen[index] = token
+            return chosen
 
-    return forced
+        with mock.patch.object(engine, "draw", forced):
+            engine.extend(policy, sequences, *outputs)
+
+    return extend
 
 
 def describe(samples: Sequence[Sample]) -> dict[str, object]:
@@ -105,7 +110,10 @@ def main(turns: Turns, folder: Path) -> None:
                 )
 
     forcing = Forcing(transformers.AutoTokenizer.from_pretrained(job.folder))
-    with mock.patch.object(engine, "draw", forced_draw(forcing)), mock.patch.object(Learner, "update", watched_update):
+    with (
+        mock.patch.object(tree_engine, "extend", forced_extend(forcing)),
+        mock.patch.object(Learner, "update", watched_update),
+    ):
         worldloop.train(recipe(job, folder), folder / "run", watcher=TakeTurns())
 
 

@@ -40,11 +40,16 @@ def restore_policy(folder: Path, policy: PolicyModel) -> None:
 def optimizer_tensors(optimizer: torch.optim.Optimizer, parts: Parameters) -> dict[str, Tensor]:
     """The optimiser's state, by names such as `optimizer/policy/lm_head.weight/exp_avg`."""
     return {
-        f"optimizer/{part}/{name}/{key}": value
+        f"optimizer/{part}/{name}/{key}": _storable(key, value)
         for part, parameters in parts.items()
         for name, parameter in parameters.items()
         for key, value in optimizer.state.get(parameter, {}).items()
     }
+
+
+def _storable(key: str, value: Tensor | int) -> Tensor:
+    """bitsandbytes counts steps in an integer, and shares its quantisation maps between weights."""
+    return torch.tensor(value) if isinstance(value, int) else value.clone() if key.startswith("qmap") else value
 
 
 def restore_optimizer(
@@ -54,9 +59,12 @@ def restore_optimizer(
     for path in sorted(path for path in saved if path.startswith("optimizer/")):
         _, part, name, key = path.split("/")
         parameter, value = parts[part][name], rows(saved[path])
-        moment = torch.empty_like(parameter) if value.ndim else torch.empty_like(value, device=parameter.device)
-        local(moment).copy_(value)
-        optimizer.state[parameter][key] = moment
+        state = optimizer.state[parameter]
+        if key.startswith("exp_avg"):  # These are sharded as their weight is.
+            state[key] = torch.empty_like(parameter)
+            local(state[key]).copy_(value)
+        else:
+            state[key] = value.item() if value.dtype == torch.int64 else value.to(parameter.device, copy=True)
 
 
 def shard_path(path: Path, index: int, count: int) -> Path:

@@ -11,8 +11,8 @@ from worldloop.models.shared_prefix import plain_inputs
 from worldloop.training.batch import make_batch, samples_of
 
 SMOLVLM = pytest.param("smolvlm", marks=pytest.mark.hub)
-VISION = ["nano", "qwen2_5_vl", "qwen3_vl", "qwen3_5", SMOLVLM]
-NO_TREE = {"qwen3_5", "mistral"}
+VISION = ["nano", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "internvl", SMOLVLM]
+NO_TREE = FAST_PATH - NEED_TREE_ATTENTION | {"episode_cache"}
 
 
 def gap(network, batch, temperature=0.7, tokens=4096):
@@ -26,7 +26,7 @@ def talk(model, **settings):
 @pytest.mark.parametrize("name", [*VISION, "llama", "gpt2", "mistral", "qwen2", "qwen3"])
 def test_sampler_and_learner_agree_before_and_after_an_update(network, name, record_property):
     net = network(name, **({} if name == "smolvlm" else {"freeze_vision": False}))
-    assert net.capabilities == (FAST_PATH - NEED_TREE_ATTENTION if name in NO_TREE else FAST_PATH)
+    assert net.capabilities == (NO_TREE if name == "qwen3_5" else FAST_PATH)
     model, trainer = sampler(net), learner(net, algorithm="grpo", lr=3e-4)
     before = credit(talk(model), trainer)
     assert len({len(sample.tokens) for sample in before.all_samples}) > 1
@@ -51,6 +51,10 @@ def test_sampler_and_learner_agree_before_and_after_an_update(network, name, rec
         ("qwen2_5_vl", {"freeze_vision": False}),
         ("qwen3_vl", {"freeze_vision": False}),
         ("qwen3_vl", {}),
+        ("gemma3", {"freeze_vision": False}),
+        ("gemma4", {}),
+        ("internvl", {"freeze_vision": False}),
+        ("mistral", {}),
         ("qwen2", {"lora": {"rank": 4}}),
         ("qwen3", {}),
         ("gpt2", {"lora": {"rank": 4}}),
@@ -71,7 +75,7 @@ def test_the_fast_paths_gradient_is_the_plain_paths(network, name, settings, rec
     assert difference < 1e-4
 
 
-@pytest.mark.parametrize("name", ["nano", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("name", ["nano", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "internvl"])
 def test_batched_and_packed_rows_equal_each_row_alone_in_bare_transformers(network, name):
     net = network(name)
     batch = make_batch(talk(sampler(net)))
@@ -91,7 +95,7 @@ def test_batched_and_packed_rows_equal_each_row_alone_in_bare_transformers(netwo
 def test_a_recurrent_model_loses_tree_attention_alone_and_encodes_each_image_once(network, caplog):
     net = network("qwen3_5")
     assert not net.uses("tree_attention") and net.uses("chunked_logits")
-    assert "KV reuse and shared prefixes are off" in caplog.text and "linear_attention" in caplog.text
+    assert "tree_attention is off" in caplog.text and "linear_attention" in caplog.text
     encoded = watch(net.model.model.visual.patch_embed, len)
     batch = make_batch(talk(sampler(net)))
     assert gap(net, batch) < 1e-4
@@ -108,7 +112,7 @@ def test_a_model_that_scales_its_logits_keeps_the_rest_of_the_fast_path(network,
 
 def test_the_start_up_check_catches_a_fast_path_that_is_wrong(network, caplog, monkeypatch):
     monkeypatch.setattr("worldloop.models.attention._additive", lambda hidden, dtype: (0 * hidden).to(dtype))
-    assert network("nano").capabilities == FAST_PATH - NEED_TREE_ATTENTION
+    assert network("nano").capabilities == NO_TREE
     assert "log-probabilities differ" in caplog.text
 
 

@@ -13,7 +13,7 @@ from worldloop.envs.base import EnvSpec
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Task
 from worldloop.episode import Message, Tokens
-from worldloop.inference.engine import SequenceState, extend
+from worldloop.inference.engine import SequenceState, draw, extend
 from worldloop.models.base import Request, Sampling
 from worldloop.recipes.schema import AgentSettings
 from worldloop.rollout.agent import Agent
@@ -46,8 +46,21 @@ def test_sampling_computes_each_distinct_prefix_once(network, turns):
     computed, model = watch(net.model.get_input_embeddings(), torch.numel), sampler(net)
     conversations = converse(model, seeds=(0, 0, 0, 1, 1, 1), images=False, turns=turns)
     needed = len(prefixes(replies[-1].trace.tokens.ids[:-1] for replies in conversations))
-    assert needed <= sum(computed) <= needed + 4  # two replies may start with the same token
-    assert model.computed_tokens == sum(computed)
+    assert model.computed_tokens == sum(computed) == needed
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.1])
+def test_replies_share_their_tokens_until_they_differ(network, temperature):
+    net = network("llama")
+    model, settings = sampler(net), {"seeds": [2] * 16, "images": False, "turns": 1, "temperature": temperature}
+    conversations = converse(model, **settings)
+    assert ids(conversations) == ids(converse(sampler(network("llama", fast=False)), **settings))
+    replies = [replies[0].trace for replies in conversations]
+    assert (len({trace.ids for trace in replies}) > 1) == (temperature > 0)
+    assert model.computed_tokens == len(prefixes(trace.tokens.ids[:-1] for trace in replies))
+    assert model.computed_tokens < len(replies[0].context) + 16 * 8 * 0.7
+    model.kv_cache.shrink(0)
+    assert len(model.kv_cache.take(model.kv_cache.slots)) == model.kv_cache.slots, "no slot is still held"
 
 
 @pytest.mark.parametrize("tokens", [4096, 100])
@@ -62,7 +75,17 @@ def test_the_learner_runs_a_shared_prefix_once_and_takes_logits_only_for_replies
     repeats = max(len(embedded) - 2, 0)
     assert (len(embedded) == 1) == (tokens == 4096) and max(embedded) <= tokens
     assert sum(embedded) == len(prefixes(sample.tokens.ids[:-1] for sample in batch.all_samples)) + repeats
-    assert sum(logits) == len(batch.episodes)
+    replies = {sample.tokens.ids[: target + 1] for sample in batch.all_samples for target in sample.targets}
+    assert len(replies) <= sum(logits) <= len(batch.episodes)
+
+
+def test_the_learner_takes_logits_once_for_replies_that_are_the_same(network):
+    net = network("llama")
+    trainer = learner(net, algorithm="grpo")
+    batch = credit(as_episodes(converse(sampler(net), seeds=[3] * 4, images=False, temperature=0.0)), trainer)
+    logits = logit_rows(net)
+    assert trainer.backward(batch, 4096)[1].view(4, -1).std(0).max() == 0
+    assert sum(logits) == len(batch.episodes) // 4
 
 
 def test_ten_times_the_episodes_stay_within_the_budgets_and_compute_nothing_twice(network):
@@ -93,6 +116,15 @@ def test_a_late_request_joins_a_running_batch_and_leaves_it_first(network, witho
 
     asyncio.run(run())
     assert ended == (["short", "long"] if overtakes else ["long", "short"])
+
+
+def test_a_batch_is_limited_by_its_distinct_tokens(network):
+    net, sizes = network("llama"), []
+    for shares in (True, False):
+        net.enable(net.capabilities - (set() if shares else {"shared_prompts"}))
+        converse(model := sampler(net, sample_tokens=200), seeds=[2] * 12, images=False, turns=1)
+        sizes.append(max(model.batch_sizes))
+    assert sizes == [12, 2], "a prompt of about 70 tokens, and replies of 9"
 
 
 def test_an_environment_that_is_stuck_holds_up_no_other_episode(network):
@@ -167,6 +199,17 @@ def test_tokens_are_drawn_with_the_right_frequencies(network, sampling, expected
     counts = Counter(sequence.ids[0] for sequence in sequences)
     assert [counts[token] / 4000 for token in range(3)] == pytest.approx(expected, abs=0.025)
     assert len(counts) == sum(share > 0 for share in expected)
+
+
+def test_a_draw_is_the_inverse_of_the_cumulative_distribution():
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.rand(3, 1000, generator=generator) * (torch.rand(3, 1000, generator=generator) < 0.1)
+    weights[2, :300] = weights[2, 700:] = 0
+    rows = torch.randint(3, (500,), generator=generator)
+    uniform = torch.rand(500, generator=generator, dtype=torch.float64)
+    rows[:2], uniform[:2] = 2, torch.tensor([0.0, 1 - 2**-53], dtype=torch.float64)
+    cumulative = weights.double().cumsum(-1)[rows]
+    assert torch.equal(draw(weights, rows, uniform), (cumulative <= uniform[:, None] * cumulative[:, -1:]).sum(-1))
 
 
 def test_running_out_of_memory_halves_the_budget_and_changes_nothing(network, caplog):

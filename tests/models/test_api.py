@@ -292,3 +292,10 @@ def test_reasoning_content_and_a_calls_extra_content_are_sent_back_only_if_they_
     with ScriptedServer(lambda _: Response({"choices": [{"message": message}]})) as server:
         evaluate("search", "scripted", base_url=server.url, agent={"strategy": "tool_call"}, episodes=1, max_turns=2)
     assert [sent for sent in server.requests[1]["messages"] if sent["role"] == "assistant"] == [message]
+
+
+def test_a_reply_ends_with_the_first_stop_string_that_it_has():
+    with ScriptedServer(lambda *_: completion("Up. Then left; then down.")) as server:
+        source = ModelSource(name="m", base_url=server.url)
+        stopped, whole = ask_all(source, [question(stop=(";", ".")), question(stop=("!",))])
+    assert (stopped.text, whole.text) == ("Up.", "Up. Then left; then down.")

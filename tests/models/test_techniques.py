@@ -30,7 +30,7 @@ def step(net, algorithm="grpo", tokens=100):
     return batch, gradient(trainer, batch, tokens)
 
 
-@pytest.mark.parametrize("without", [[], *([name] for name in get_args(Technique))], ids=str)
+@pytest.mark.parametrize("without", [[], *([name] for name in get_args(Technique) if name in FAST_PATH)], ids=str)
 def test_the_plain_paths_tokens_and_gradient_come_out_with_any_technique_off(network, without):
     net = adapted(network, without=without)
     assert net.capabilities == FAST_PATH - set(without)

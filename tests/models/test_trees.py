@@ -49,17 +49,22 @@ def test_the_store_gives_each_prefix_one_slot_and_keeps_what_is_needed(steps):
         assert len(set(path)) == len(path) and 0 not in path
         assert [written[slot] for slot in path[:known]] == [tuple(sequence[: end + 1]) for end in range(known)]
         written |= {slot: tuple(sequence[: end + 1]) for end, slot in enumerate(path)}
-        store.shrink(most, [np.array(path)] * needed)
+        if not needed:
+            store.release(path)
+        store.shrink(most)
         assert len(store) <= most + needed * len(path) and store.slots <= 12 + 2 * 9
         if needed or most >= len(path):
-            assert store.claim(sequence, -1) == (path, len(path))
+            again, known = store.claim(sequence, -1)
+            assert (again.tolist(), known) == (path.tolist(), len(path))
+            for _ in range(1 + needed):
+                store.release(path)
 
 
 def test_the_store_drops_the_branch_that_was_used_longest_ago():
     store = KVCache()
     for sequence in ([1, 2, 3], [1, 4, 5], [1, 2, 3]):
-        store.claim(sequence, -1)
-    store.shrink(3, [])
+        store.release(store.claim(sequence, -1)[0])
+    store.shrink(3)
     assert [store.claim(sequence, -1)[1] for sequence in ([1, 2, 3], [1, 4, 5])] == [3, 1]
 
 
@@ -84,6 +89,34 @@ def test_a_plan_attends_as_each_token_would_alone(group, shared):
     ]
     plan = AttentionMetadata(runs, lambda *_: (keys, values), torch.device("cpu"), decoding)
     torch.testing.assert_close(plan.attend(None, queries, keys, values, 0.3), torch.stack(expected))
+
+
+@pytest.mark.parametrize("window", [None, 50, 700])
+@pytest.mark.parametrize("two_way", [None, "all", "sliding"])
+@pytest.mark.parametrize("largest_mask", [2**18, 0])
+def test_windows_and_images_that_attend_both_ways_match_a_dense_mask(monkeypatch, window, two_way, largest_mask):
+    monkeypatch.setattr("worldloop.models.attention._LARGEST_MASK", largest_mask)
+    monkeypatch.setattr("worldloop.models.attention._DECODED_KEYS", 900)
+    torch.manual_seed(0)
+    path, images = np.random.default_rng(0).permutation(900), [range(210, 280), range(600, 604)]
+    queries, keys, values = inputs = [
+        torch.randn(n, h, 8, requires_grad=True) for n, h in [(702, 4), (900, 2), (900, 2)]
+    ]
+    rows, columns = torch.tensor([99, 149, *range(200, 900)])[:, None], torch.arange(900)
+    seen = columns <= rows
+    for image in images if two_way == "all" or (two_way and window) else ():
+        seen |= (image.start <= rows) & (rows < image.stop) & (columns < image.stop)
+    seen &= columns > rows - (window or 900)
+    states = (x.transpose(0, 1) for x in (queries, keys[path], values[path]))
+    expected = torch.nn.functional.scaled_dot_product_attention(*states, seen, scale=0.3, enable_gqa=True).transpose(
+        0, 1
+    )
+    runs, decoding = [QueryChunk(700, path, images)], [path[:100], path[:150]]
+    plan = AttentionMetadata(runs, lambda *_: (keys, values), torch.device("cpu"), decoding, two_way=two_way)
+    found = plan.attend(None, queries, keys, values, 0.3, window)
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(output[2:].square().sum(), inputs) for output in (found, expected))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_large_scores_keep_their_precision_when_decoding_in_bfloat16():

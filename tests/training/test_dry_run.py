@@ -71,6 +71,68 @@ def test_the_gpu_recipes_can_be_checked_with_no_gpu_and_no_cluster(weightless, t
     assert estimate["ray"] == {"eight-gpus": {"CPU": 8, "GPU": 8}, "many-machines": {"CPU": 128, "GPU": 16}}.get(name)
 
 
+def test_the_estimate_follows_the_length_of_real_episodes(weightless):
+    def estimate(tile, turns):
+        processor = "model.processor={size: {shortest_edge: 784, longest_edge: 2000000}}"
+        env = f"envs=[{{name: frozenlake, max_turns: {turns}, options: {{tile: {tile}}}}}]"
+        agent = "agent={context: history, max_tokens: 50}"
+        return dry_run(quick(weightless, processor, env, agent, "memory.micro_batch_tokens=1024"), gpu_memory=80)
+
+    small, large = estimate(28, 3), estimate(252, 15)
+    # An image of 1,008 px has 36 by 36 tokens, and one of 112 px has 4 by 4. A turn's template adds under 30.
+    instructions = small["longest_sequence"] - 3 * (16 + 50)
+    assert 0 < large["longest_sequence"] - instructions - 15 * (36 * 36 + 50) < 12 * 30
+    for part in ("activations", "attention"):
+        assert large["memory"]["learner"][part] > 5 * small["memory"]["learner"].get(part, 0)
+
+
+@pytest.fixture
+def seven_billion(weightless, tmp_path):
+    """The shape of Qwen2.5-VL-7B's text model."""
+    config = json.loads((file := tmp_path / "model/config.json").read_text())
+    text = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
+    text |= {"num_key_value_heads": 4, "vocab_size": 152064, "layer_types": ["full_attention"] * 28}
+    file.write_text(json.dumps(config | {"text_config": config["text_config"] | text}))
+    return weightless
+
+
+@pytest.mark.parametrize(("gibibytes", "needed"), [(24, "model.lora.rank=16"), (12, "model.quantization=4bit")])
+def test_the_settings_that_it_suggests_fit_and_are_all_needed(seven_billion, gibibytes, needed):
+    verdict = dry_run(quick(seven_billion), gpu_memory=gibibytes)["verdict"]
+    assert not verdict["fits"] and verdict["needed"] > 7.6e9 * 16 and needed in verdict["settings"]
+    assert ("model.quantization=4bit" in verdict["settings"]) == (gibibytes == 12)
+    assert dry_run(quick(seven_billion, *verdict["settings"]), gpu_memory=gibibytes)["verdict"]["fits"]
+    assert not dry_run(quick(seven_billion, *verdict["settings"][1:]), gpu_memory=gibibytes)["verdict"]["fits"]
+
+
+def test_ranks_that_do_not_sample_share_frozen_weights_out_and_load_a_layer_at_a_time(seven_billion):
+    settings = [seven_billion, "model.device=cuda", "model.lora.rank=16"]
+    sampling, served = (dry_run(quick(*settings, *more), ranks=8) for more in ([], ["cluster.workers=1"]))
+    frozen = sampling["memory"]["learner"]["frozen weights"]
+    assert served["memory"]["learner"]["frozen weights"] == frozen // 8
+    assert served["loading"] < frozen / 5 and frozen < sampling["loading"]
+
+
+def test_the_estimate_of_four_bit_weights_is_what_bitsandbytes_holds(tiny_folder):
+    recipe = quick(
+        f"model={{name: {tiny_folder('qwen2')}, device: cpu, lora: {{rank: 2}}, quantization: 4bit}}",
+        "envs=[{name: frozenlake, options: {view: text}}]",
+    )
+    weights = load(tiny_folder("qwen2"), lora={"rank": 2}, quantization="4bit").model.parameters()
+    held = sum(
+        w.nbytes + (w.quant_state.absmax.nbytes if hasattr(w, "quant_state") else 0)
+        for w in weights
+        if not w.requires_grad
+    )
+    assert dry_run(recipe)["memory"]["learner"]["frozen weights"] == pytest.approx(held, rel=0.001)
+
+
+def test_the_command_gives_a_verdict(cli):
+    _, fits, _ = cli("train", "demo", "--dry-run", "--gpu-memory", "24")
+    _, never, _ = cli("train", "demo", "--dry-run", "--gpu-memory", "0.001")
+    assert "It fits on a GPU of 24 GiB" in fits and "does not fit" in never and "No setting makes it fit" in never
+
+
 def test_under_torchrun_the_first_rank_estimates_for_them_all(weightless, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("RANK", "1")
@@ -90,6 +152,8 @@ def test_the_command_prints_a_table_and_writes_nothing(cli, tmp_path):
         (["--dry-run", "envs.0.options.size=1"], "size"),
         (["--dry-run", "--ranks", "3", "cluster.shard_over=2"], "must divide torchrun's 3 ranks"),
         (["--dry-run", "model.device=gpu"], 'there is no device "gpu"'),
+        (["--gpu-memory", "24", "--out", "nowhere"], "--gpu-memory is for --dry-run"),
+        (["--dry-run", "--gpu-memory", "0"], "above 0"),
         (["--ranks", "2", "--out", "nowhere"], "--ranks is for --dry-run"),
         ([], "give the run a folder with --out"),
     ],

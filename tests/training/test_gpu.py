@@ -6,10 +6,12 @@ import time
 import pytest
 import torch
 
+from benchmarks.race import sampling
 from benchmarks.race.models import prepare
 from tests.games import as_episodes, converse, credit, gradient, learner, load_weights, sampler
 from tests.quick_runs import quick
 from worldloop import evaluate, load_recipe, train
+from worldloop.inference.parity import available
 from worldloop.runs.folder import RunFolder
 from worldloop.training.preflight import dry_run
 
@@ -20,11 +22,12 @@ def train_rows(folder):
     return [row for row in RunFolder(folder).metrics() if row["kind"] == "train"]
 
 
-@pytest.mark.parametrize("name", ["nano", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("name", ["nano", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"])
 @pytest.mark.parametrize(("dtype", "largest_gap"), [("float32", 1e-4), ("bfloat16", 0.2)])
-def test_sampler_and_learner_agree(network, device, name, dtype, largest_gap, record_property):
+def test_sampler_and_learner_agree(network, device, name, dtype, largest_gap, record_property, caplog):
     net = network(name, device=device, dtype=dtype, freeze_vision=False)
     assert net.uses("tree_attention") == (name != "qwen3_5")
+    assert net.capabilities == available(net) or name == "qwen3_5", caplog.text
     model, trainer = sampler(net), learner(net, algorithm={"critic": "model", "kl": 0.01})
     for version in range(2):
         load_weights(model, version)
@@ -62,6 +65,7 @@ def test_a_step_at_the_shape_of_qwen2_5_vl_3b_fits_its_estimate(
     model = prepare(shape, tmp_path_factory.getbasetemp(), device)
     record_property("model", {"shape": shape, "writing_seconds": time.monotonic() - started})
     settings = [f"model.name={model}", f"model.device={device}", "model.dtype=bfloat16", "agent.max_tokens=32"]
+    settings += ["memory.kv_share=0"]  # or the pool would take memory that the run does not need
     settings += ["stages.rl.steps=1", f"stages.rl.tasks={tasks}", f"stages.rl.minibatch={tasks // 2}"]
     settings += [
         "stages.rl.algorithm.critic=head",
@@ -82,6 +86,32 @@ def test_a_step_at_the_shape_of_qwen2_5_vl_3b_fits_its_estimate(
     assert row["parity_gap_mean"] < 0.1 and row["grad_norm"] > 0 and not row["errors"]
     if device == "cuda":
         assert 0.4 < peak / estimate < 1.25
+
+
+def test_sampling_at_the_shape_of_qwen2_5_vl_3b(tmp_path_factory, device, record_property):
+    """The slower samplers take about a minute at this size, so there is one round and no warm-up."""
+    name, shape = (
+        ("qwen2.5-vl-3b", sampling.SHAPES["cuda"])
+        if device == "cuda"
+        else ("qwen2.5-vl-tiny", sampling.Shape(2, 20, 4))
+    )
+    folder, rates = prepare(name, tmp_path_factory.getbasetemp(), device), {}
+    for label, replies in sampling.gpu_samplers(folder, shape, device, "bfloat16").items():
+        prompts, began = sampling.prompts_for(folder, shape, 0), time.monotonic()
+        assert replies(prompts) == [shape.reply_tokens] * shape.prompts
+        rates[label] = shape.prompts * shape.reply_tokens / (time.monotonic() - began)
+        record_property(f"new tokens a second, {label}", rates[label])
+    if device == "cuda":
+        assert rates["worldloop"] > rates["generate"]
+
+
+def test_a_model_in_four_bits_trains_with_the_8_bit_optimiser(network, device):
+    pytest.importorskip("bitsandbytes")
+    net = network("qwen2_5_vl", device=device, lora={"rank": 64}, quantization="4bit")
+    trainer = learner(net, algorithm="grpo", optimizer="adamw_8bit")
+    batch = credit(as_episodes(converse(sampler(net))), trainer)
+    assert trainer.update(batch, 0)["parity_gap"] < 0.2
+    assert torch.uint8 in {state["state1"].dtype for state in trainer.optimizer.state.values()}
 
 
 def test_a_real_lack_of_memory_halves_the_budget(network, device, caplog):

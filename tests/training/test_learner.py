@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -23,6 +24,7 @@ from worldloop.models.attention import AttentionMetadata
 from worldloop.models.logprobs import logprobs, micro_batches
 from worldloop.recipes.schema import MemorySettings
 from worldloop.training.batch import make_batch
+from worldloop.training.learner import useful_tokens
 
 
 def talk(net, **settings):
@@ -237,3 +239,11 @@ def test_gspo_has_the_gradient_of_its_formula(network, tokens):
     expected = torch.cat([parameter.grad.flatten() for parameter in net.trainable().values()])
     assert expected.norm() > 0.01
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("width", "layers", "kind", "expected"), [(576, 30, "cpu", 512), (96, 3, "cpu", 4096), (576, 30, "cuda", 4096)]
+)
+def test_on_a_cpu_a_large_model_gets_small_micro_batches(width, layers, kind, expected):
+    config = SimpleNamespace(hidden_size=width, num_hidden_layers=layers)
+    assert (useful_tokens(4096, config, kind), useful_tokens(100, config, kind)) == (expected, 100)

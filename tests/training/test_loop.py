@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -11,6 +12,7 @@ from tests.quick_runs import FLUENT, LOTTERY, quick
 from worldloop import UsageError, evaluate, load_recipe, train
 from worldloop.checkpoints import load_tensors
 from worldloop.runs.folder import RunFolder
+from worldloop.training.learner import Learner
 
 DOORS = [
     "envs=[tests.games:Doors]",
@@ -164,3 +166,23 @@ def test_a_folder_with_someone_elses_files_is_left_alone(tmp_path):
     with pytest.raises(UsageError, match="not a run folder"):
         train(quick(), tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_share_of_the_demonstrations_is_learned_only_up_to_the_stated_state(tmp_path, monkeypatch):
+    learned, update = [], Learner.update
+
+    def watched(learner, batch, step):
+        for samples in batch.samples:
+            learned.append(
+                [learner.policy.renderer.decode([one.tokens.ids[t] for t in one.targets]) for one in samples]
+            )
+        return update(learner, batch, step)
+
+    monkeypatch.setattr(Learner, "update", watched)
+    stage = "stages=[{kind: sft, steps: 2, tasks: 20, lr: 1e-3, state_only_share: 0.5}]"
+    train(quick(stage, "agent={strategy: world_modeling, max_tokens: 4}"), tmp_path)
+    starts = [replies for replies in learned if "<answer>" not in replies[0]]
+    assert len(learned) == 40 and 10 < len(starts) < 30
+    assert all(re.fullmatch(r"<think><observation>[^<]*goal: [a-z ]+</observation>", "".join(one)) for one in starts)
+    with pytest.raises(UsageError, match="state_only_share needs a stated state"):
+        quick(stage, "agent.strategy=no_think")

@@ -55,14 +55,19 @@ def train(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check the recipe, and estimate its memory.")] = False,
     ranks: Annotated[int | None, typer.Option(min=1, help="For --dry-run: the ranks that torchrun will start.")] = None,
     as_json: AsJson = False,
+    gpu_memory: Annotated[
+        float | None, typer.Option(help="For --dry-run: a GPU's memory in GiB, such as 24. Says what fits there.")
+    ] = None,
 ) -> None:
     """Run a recipe. Run it again to resume."""
     settings = load_recipe(recipe, overrides or ())
+    if gpu_memory is not None and not (dry_run and 0 < gpu_memory < 1e6):
+        raise UsageError("--gpu-memory is for --dry-run, and takes a number of GiB above 0, such as 24")
     if dry_run:
         from worldloop.training.preflight import dry_run as estimate_for
 
         with results_only(as_json):
-            estimate = estimate_for(settings, ranks)
+            estimate = estimate_for(settings, ranks, gpu_memory)
         if estimate and as_json:
             print(json.dumps(estimate))
         elif estimate:

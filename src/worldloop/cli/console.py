@@ -128,6 +128,12 @@ def print_estimate(estimate: Mapping[str, Any]) -> None:
         f"The recipe is valid. It trains {estimate['trained_parameters']:,} of {estimate['parameters']:,} parameters, "
         f"in {estimate['dtype']} on {estimate['device']}."
     )
+    if estimate["episodes_played"]:
+        output.print(
+            f"By {estimate['episodes_played']} episodes, a sequence has up to {estimate['longest_sequence']:,} tokens."
+        )
+    else:
+        output.print("No episode can be played yet, so long sequences count only if agent.max_context is set.")
     if needs := estimate["ray"]:
         output.print(f"Its Ray cluster must have {needs['CPU']:g} CPUs and {needs['GPU']:g} GPUs.")
     for role, parts in estimate["memory"].items():
@@ -135,6 +141,15 @@ def print_estimate(estimate: Mapping[str, Any]) -> None:
         output.print()
         rows = [[name, f"{size / 1e6:9,.0f}"] for name, size in parts.items() if size]
         print_table([f"Each of {count} {role}s" if count > 1 else f"The {role}", "MB, about"], rows)
+    if verdict := estimate.get("verdict"):
+        output.print(
+            f"\nIt {'fits' if verdict['fits'] else 'does not fit'} on a GPU of {verdict['gpu_memory']:g} GiB: it needs "
+            f"about {verdict['needed'] / 2**30:.1f} of the {verdict['usable'] / 2**30:.1f} GiB that can be used."
+        )
+        if verdict["settings"]:
+            output.print(f"It would fit with: {' '.join(verdict['settings'])}", soft_wrap=True)
+        elif not verdict["fits"]:
+            output.print("No setting makes it fit; use a smaller model, smaller images or more GPUs.")
 
 
 def with_interval(measure: Mapping[str, Any]) -> str:

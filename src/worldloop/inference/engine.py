@@ -1,21 +1,25 @@
 """The interface of an inference engine, the state of a sequence that it samples, and the choice of each token."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from worldloop.episode import Reply, Tokens, TokenTrace
 from worldloop.errors import NEW_RUN, ContextFull, RunError
+from worldloop.models.attention import to_device
 from worldloop.models.base import Model, Request, Sampling
 from worldloop.models.policy_model import PolicyModel
 from worldloop.models.renderer import ChatRenderer, processor_errors
 from worldloop.reasoning.tool_calls import Tools
 
 ValueHead = Callable[[Tensor], Tensor]
+_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -81,9 +85,14 @@ class SequenceState:
     def as_reply(self, renderer: ChatRenderer, tools: Tools, version: int) -> Reply:
         trace = TokenTrace(self.context, tuple(self.ids), tuple(self.logprobs), tuple(self.values))
         text, calls = renderer.read(trace.ids, tools)
-        return Reply(
-            text, renderer.prefill, trace.ids[-1] not in renderer.stop_ids, trace, version, calls, renderer.thinks
-        )
+        return Reply(text, renderer.prefill, not self.has_stopped(renderer), trace, version, calls, renderer.thinks)
+
+    def has_stopped(self, renderer: ChatRenderer) -> bool:
+        """Whether the latest token ends the reply, by itself or as the end of a stop string."""
+        if self.ids[-1] in renderer.stop_ids:
+            return True
+        # A token is at least one byte. One more is decoded, since some tokenizers drop a first token's space.
+        return any(stop in renderer.decode(self.ids[-len(stop.encode()) - 1 :]) for stop in self.sampling.stop)
 
     @property
     def rule(self) -> tuple[float, float, int | None]:
@@ -101,34 +110,53 @@ class SequenceState:
 
 
 def extend(
-    policy: PolicyModel, sequences: Sequence[SequenceState], logits: Tensor, values: Tensor | None = None
+    policy: PolicyModel,
+    sequences: Sequence[SequenceState],
+    logits: Tensor,
+    values: Tensor | None = None,
+    rows: Sequence[int] | None = None,
 ) -> None:
-    """Adds a token to each sequence, from logits [sequences, vocabulary]. The sequences share one `rule`."""
-    sampling = sequences[0].sampling
+    """Adds a token to each sequence, from its row of logits [rows, vocabulary]. The sequences share one `rule`.
+
+    This waits for the device once, to read the results.
+    """
+    sampling, own = sequences[0].sampling, policy.indices(range(len(sequences)) if rows is None else rows)
     distribution = policy.log_softmax(logits, sampling.temperature)
-    if distribution[:, 0].isnan().any():
-        raise RunError(f"the model's outputs are not finite; if it is being trained, lower the learning rate {NEW_RUN}")
-    chosen = (
-        draw(sequences, _truncate(distribution.exp(), sampling))
-        if sampling.temperature
-        else distribution.argmax(-1, True)
-    )
+    if sampling.temperature:
+        uniform = to_device(np.array([sequence.random.random() for sequence in sequences]), policy.device)
+        chosen = draw(_truncate(distribution.exp(), sampling), own, uniform)
+    else:
+        chosen = distribution.argmax(-1)[own]
     # Top-k and top-p only steer the draw. What is recorded is the policy itself, as the learner computes it.
-    logprobs, stop_ids = distribution.gather(-1, chosen), policy.renderer.stop_ids
-    for sequence, token, logprob in zip(sequences, chosen[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
+    results = [chosen, distribution[own, chosen], *([] if values is None else [values[own]])]
+    tokens, logprobs, *estimates = torch.stack([result.double() for result in results]).tolist()
+    if any(map(math.isnan, logprobs)):
+        raise RunError(f"the model's outputs are not finite; if it is being trained, lower the learning rate {NEW_RUN}")
+    for sequence, token, logprob, *value in zip(sequences, map(int, tokens), logprobs, *estimates, strict=True):
         sequence.ids.append(token)
         sequence.logprobs.append(logprob)
-        sequence.done = token in stop_ids or len(sequence.ids) == sequence.max_tokens
-    if values is not None:
-        for sequence, value in zip(sequences, values.tolist(), strict=True):
-            sequence.values.append(value)
+        sequence.values += value
+        sequence.done = sequence.has_stopped(policy.renderer) or len(sequence.ids) == sequence.max_tokens
 
 
-def draw(sequences: Sequence[SequenceState], weights: Tensor) -> Tensor:
-    """[sequences, 1]: a token for each, in proportion to `weights` [sequences, vocabulary]."""
+def draw(weights: Tensor, rows: Tensor, uniform: Tensor) -> Tensor:
+    """[draws]: the token at which the cumulative sum of its row of `weights` [rows, vocabulary] passes `uniform`.
+
+    It finds a block of tokens and then the token, since a cumulative sum over the whole vocabulary is slow.
+    """
+    vocabulary = weights.shape[1]
+    blocks = nn.functional.pad(weights, (0, -vocabulary % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    block, rest = _invert(blocks.sum(-1)[rows], uniform)
+    # Weights that are not finite can lead anywhere, and the caller has to be able to look them up.
+    return (block * _BLOCK + _invert(blocks[rows, block], rest)[0]).clamp_(max=vocabulary - 1)
+
+
+def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """The column of `weights` [draws, columns] that each number in [0, 1) falls in, and how far into it."""
     cumulative = weights.cumsum(-1, dtype=torch.float64)
-    uniform = cumulative.new_tensor([sequence.random.random() for sequence in sequences])[:, None]
-    return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+    target = uniform.clamp(0, 1 - 1e-12)[:, None] * cumulative[:, -1:]
+    column = torch.searchsorted(cumulative, target, right=True).clamp_(max=weights.shape[1] - 1)
+    return column[:, 0], (1 - (cumulative.gather(1, column) - target) / weights.gather(1, column))[:, 0]
 
 
 def _truncate(probabilities: Tensor, sampling: Sampling) -> Tensor:

@@ -23,13 +23,19 @@ async def load_policy(
     seed: int = 0,
     max_context: int | None = None,
     training: bool = True,
+    scratch: Path | None = None,
 ) -> PolicyModel:
-    """Loads the model that `settings` name, or the one in `folder`."""
+    """Loads the model that `settings` name, or the one in `folder`. With a `scratch` folder, it is memory-mapped."""
     device = find_device(settings.device)
-    policy = assemble_policy(settings, memory, folder, seed, training, device, compute_type(settings, device.type))
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index if device.index is not None else torch.cuda.current_device())
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new shape, and nearly all are new.
+    dtype = compute_type(settings, device.type)
+    policy = assemble_policy(settings, memory, folder, seed, training, device, dtype, scratch)
     if policy.dtype == torch.bfloat16 and device.type == "cpu" and not cpu_has_bfloat16():
         log.warning("this CPU has no bfloat16 instructions, so float32 is far faster; set model.dtype=fastest")
-    await enable_checked(policy, settings, memory, max_context)
+    with policy.on_device():
+        await enable_checked(policy, settings, memory, max_context)
     if policy.uses("compact_tower") and policy.renderer.sees and policy.images.frozen:
         compact_tower(policy.model)
     if policy.uses("kept_memory") and device.type == "cpu":

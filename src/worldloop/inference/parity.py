@@ -7,32 +7,53 @@ import numpy as np
 import torch
 import transformers
 
-from worldloop.episode import Message, Observation, TokenTrace
+from worldloop.episode import Message, Observation, Tokens, TokenTrace
 from worldloop.errors import UsageError, first_line
+from worldloop.inference.cache_engine import CacheEngine
 from worldloop.inference.hf_engine import HfEngine
+from worldloop.inference.kernel_checks import Heads, decode_error, flash_error
 from worldloop.inference.scheduler import Scheduler
 from worldloop.inference.tree_engine import TreeEngine
 from worldloop.models.base import Request, Sampling
 from worldloop.models.logprobs import Sample, logprobs, micro_batches, parity_is_lost
-from worldloop.models.policy_model import FAST_PATH, NEED_TREE_ATTENTION, Capability, PolicyModel
+from worldloop.models.policy_model import CUDA_PATH, FAST_PATH, NEED_TREE_ATTENTION, Capability, PolicyModel
+from worldloop.models.shared_prefix import Span, lay_out, span_inputs
 from worldloop.recipes.schema import MemorySettings, ModelSettings
 
 log = logging.getLogger(__name__)
 
 
+_ON_TREE_ATTENTION: tuple[Capability, ...] = (
+    "lean_layers",
+    "packed_weights",
+    "flash_attention",
+    "decode_kernel",
+    "cuda_graphs",
+)
 # If the whole fast path fails its check, these are tried in turn, each on top of those that have passed.
 _CHECKED_APART: dict[Capability, frozenset[Capability]] = {
-    "image_cache": frozenset({"image_cache"}),
-    "chunked_logits": frozenset({"chunked_logits"}),
-    "tree_attention": NEED_TREE_ATTENTION - {"lean_layers", "packed_weights"},
-    "lean_layers": frozenset({"lean_layers"}),
-    "packed_weights": frozenset({"packed_weights"}),
+    **{name: frozenset({name}) for name in ("image_cache", "chunked_logits", "flash_tower")},
+    "tree_attention": NEED_TREE_ATTENTION - set(_ON_TREE_ATTENTION),
+    **{name: frozenset({name}) for name in (*_ON_TREE_ATTENTION, "episode_cache")},
 }
+_KERNEL_ERRORS = {"flash_attention": flash_error, "decode_kernel": decode_error}
+_LARGEST_ERROR = {torch.float32: 1e-4, torch.bfloat16: 0.03}
 
 
 def local_engine(policy: PolicyModel, memory: MemorySettings) -> Scheduler:
     """The fastest engine in this process that the policy allows."""
-    return (TreeEngine if policy.uses("tree_attention") else HfEngine)(policy, memory)
+    if policy.uses("tree_attention"):
+        return TreeEngine(policy, memory)
+    return (CacheEngine if policy.uses("episode_cache") else HfEngine)(policy, memory)
+
+
+def available(policy: PolicyModel) -> frozenset[Capability]:
+    """The optimisations that the policy's device and type have."""
+    if policy.device.type != "cuda":
+        return FAST_PATH
+    if policy.dtype != torch.bfloat16:
+        return FAST_PATH | CUDA_PATH - {"flash_attention", "flash_tower"}
+    return FAST_PATH | CUDA_PATH - (set() if policy.renderer.sees else {"flash_tower"})
 
 
 async def enable_checked(
@@ -50,18 +71,17 @@ async def enable_checked(
 
     async def failure(capabilities: frozenset[Capability]) -> str | None:
         try:
-            return await _disagreement(policy, memory, capabilities, plain_sight)
+            return _kernel_fault(policy, capabilities) or await _disagreement(policy, memory, capabilities, plain_sight)
         except Exception as error:  # An architecture may refuse an optimisation in any way.
             return f"it raised {first_line(error)}"
 
     def turn_off(name: Capability, reason: str) -> frozenset[Capability]:
-        if name == "tree_attention":
-            log.warning("KV reuse and shared prefixes are off for this model: %s", reason)
-            return wanted - NEED_TREE_ATTENTION
         log.warning("%s is off for this model: %s", name, reason)
-        return wanted - {name}
+        return _consistent(wanted - {name} | (fallback if name == "tree_attention" else set()))
 
-    wanted = FAST_PATH - set(settings.without)
+    memory = memory.model_copy(update={"kv_share": 0.0, "sample_tokens": 8192, "cache_tokens": 8192})
+    wanted = _consistent(available(policy) - set(settings.without))
+    fallback: set[Capability] = set() if {"episode_cache", "kv_reuse"} & set(settings.without) else {"episode_cache"}
     if reason := _unsupported_layers(policy, policy.context_limit(max_context)):
         wanted = turn_off("tree_attention", reason)
     if await failure(wanted):
@@ -73,14 +93,42 @@ async def enable_checked(
     policy.enable(wanted)
 
 
+def _consistent(capabilities: frozenset[Capability]) -> frozenset[Capability]:
+    """Leaves out those that build on one that is missing."""
+    capabilities -= set() if "tree_attention" in capabilities else NEED_TREE_ATTENTION
+    return capabilities - (set() if "decode_kernel" in capabilities else {"cuda_graphs"})
+
+
 def _unsupported_layers(policy: PolicyModel, max_context: int) -> str | None:
     """Why tree attention cannot serve this model, for reasons that the check's short sequences would not show."""
     window = getattr(policy.config, "sliding_window", None)
     kinds = set(getattr(policy.config, "layer_types", None) or ["sliding_attention" if window else "full_attention"])
     if others := kinds - {"full_attention", "sliding_attention"}:
-        return f"the model has {min(others)} layers, which a mask cannot keep apart"
-    if "sliding_attention" in kinds and window and window < max_context:
-        return f"the model's attention slides; set agent.max_context to {window} or less to keep them"
+        return f"it has {min(others)} layers, so episodes share no prefixes but whole prompts"
+    if "sliding_attention" in kinds and window and window < max_context and _slides_by_mask(policy):
+        return f"only a mask makes its attention slide; set agent.max_context to {window} or less to keep it"
+    return None
+
+
+def _slides_by_mask(policy: PolicyModel) -> bool:
+    """Whether the model runs without telling its attention of a window."""
+    policy.enable({"tree_attention"})
+    span = Span(lay_out(policy, Tokens((policy.renderer.end_id,))), 0, 1)
+    metadata = policy.attention_metadata([span.queries(np.arange(1))], lambda _, keys, values: (keys, values))
+    try:
+        with torch.no_grad():
+            policy(span_inputs(policy, [span], metadata), policy.indices([]), logits=False)
+    except Exception:  # The check that follows meets the same error, and names it.
+        return False
+    return not any(metadata.windows)
+
+
+def _kernel_fault(policy: PolicyModel, capabilities: frozenset[Capability]) -> str | None:
+    for name, measure in _KERNEL_ERRORS.items():
+        if name in capabilities:
+            error = measure(Heads.of(policy.config), policy.dtype, policy.device)
+            if not error <= _LARGEST_ERROR[policy.dtype]:
+                return f"its kernel differs from the reference, with a relative error of {error:.2g}"
     return None
 
 
@@ -113,12 +161,12 @@ async def _disagreement(
 
     async def converse(seed: int) -> TokenTrace:
         messages = [Message("user", Observation("Look.", sights[0], "Now what?" * seed))]
-        first = await engine.generate(Request(messages, sampling, seed, continues=True))
+        first = await engine.generate(Request(messages, sampling, seed, continues=True, episode=seed))
         messages += [
             Message("assistant", Observation(first.text), first.trace),
             Message("user", Observation(sights[1])),
         ]
-        trace = (await engine.generate(Request(messages, sampling, seed))).trace
+        trace = (await engine.generate(Request(messages, sampling, seed, episode=seed))).trace
         assert trace is not None
         return trace
 

@@ -1,9 +1,10 @@
 """Continuous batching: gathers concurrent requests into the batches of an engine that runs in this process."""
 
 import asyncio
+import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -35,6 +36,16 @@ class Scheduler(ABC):
     @abstractmethod
     async def step(self, new: Sequence[SequenceState], max_tokens: int) -> None:
         """Admits the `new` sequences, and makes progress on all that are unfinished."""
+
+    @property
+    def room(self) -> int:
+        """The tokens that a batch may hold."""
+        return self._budget.tokens
+
+    def sizes(self, sequences: Sequence[SequenceState]) -> Iterator[int]:
+        """The tokens that a batch holds, as each sequence joins it. By default all are padded to the longest."""
+        longest = itertools.accumulate((sequence.length for sequence in sequences), max)
+        return (count * length for count, length in enumerate(longest, 1))
 
     def reset_cache(self) -> None:  # noqa: B027
         """Drops the unfinished sequences, and whatever the engine keeps between steps."""
@@ -97,18 +108,16 @@ class Scheduler(ABC):
             await asyncio.sleep(_GRACE_SECONDS)
 
     def _admit(self, running: list[SequenceState]) -> list[SequenceState]:
-        """The waiting sequences that fit in the budget, as if all were padded to the longest."""
+        """The waiting sequences that fit in the batch."""
         # The order owes nothing to who asked first. Long contexts lead, so that episodes end while their KV is kept.
         waiting = sorted(
             self._waiting.keys() - set(running), key=lambda sequence: (-len(sequence.context), sequence.seed)
         )
-        batch, longest = list(running), max((sequence.length for sequence in running), default=0)
-        for sequence in waiting:
-            longest = max(longest, sequence.length)
-            if batch and ((len(batch) + 1) * longest > self._budget.tokens or sequence.rule != batch[0].rule):
-                break
-            batch.append(sequence)
-        return batch[len(running) :]
+        batch = [*running, *waiting]
+        for count, size in enumerate(self.sizes(batch) if waiting else ()):
+            if count >= max(len(running), 1) and (size > self.room or batch[count].rule != batch[0].rule):
+                return batch[len(running) : count]
+        return waiting
 
     async def _advance(self, running: list[SequenceState], new: list[SequenceState]) -> list[SequenceState]:
         """Takes one step, and returns the sequences that are still unfinished."""

@@ -1,6 +1,7 @@
 """vLLM as an engine: it samples token ids with log-probabilities, and loads each version of the weights."""
 
 import asyncio
+import gc
 import secrets
 import sys
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from worldloop.inference.engine import PolicyVersion, SequenceState
 from worldloop.models.api.client import ApiClient, ApiError
 from worldloop.models.api.openai_format import data_url
 from worldloop.models.base import Request, Sampling
+from worldloop.models.loading import LARGEST_FILE
 from worldloop.models.logprobs import Sample, logprobs, parity_is_lost
 from worldloop.models.policy_model import PolicyModel
 from worldloop.reasoning.tool_calls import Json
@@ -47,6 +49,7 @@ class VllmEngine:
             url: ApiClient(ModelSource(name="vLLM", base_url=url, api_key_env=VLLM_KEY, timeout=cluster.timeout))
             for url in cluster.vllm
         }
+        self._on_own_gpu = list(self.clients.values()) if cluster.start_vllm else []
         # Images' tokens have the lowest ids, and so are the last that the limit would leave out.
         self._bias = {str(token): -100.0 for token in policy.banned_ids[:_MOST_BIASES]}
         self._placeholders: dict[tuple[int, int], tuple[list[int], list[int]]] = {}
@@ -57,10 +60,20 @@ class VllmEngine:
         self._version = version
 
     async def sleep(self) -> None:
-        """The servers have GPUs of their own, and so stay awake."""
+        """A server on the learner's GPU moves its weights to CPU RAM, and frees its KV cache. Others stay awake."""
+        for client in self._on_own_gpu:
+            await client.call("/sleep?level=1", {})
 
     async def wake(self) -> None:
-        """They never slept."""
+        for client in self._on_own_gpu:
+            if (await client.call("/is_sleeping"))["is_sleeping"]:
+                gc.collect()
+                torch.cuda.empty_cache()  # The server needs the memory that the update has freed.
+                try:
+                    await client.call("/wake_up", {})
+                except ApiError as error:
+                    fix = "lower its --gpu-memory-utilization in cluster.vllm_arguments, and run the same command"
+                    raise RunError(f"{error}\nIf vLLM found too little memory to wake up in, {fix}") from None
 
     async def generate(self, request: Request) -> Reply:
         """Samples a reply. An episode stays with one server, which has cached its prefix."""
@@ -99,7 +112,8 @@ class VllmEngine:
                 "logprobs": 0,
                 "stop_token_ids": sorted(self.policy.renderer.stop_ids),
                 "logit_bias": self._bias or None,
-                "detokenize": False,
+                "detokenize": bool(stop := list(sequence.sampling.stop)),
+                **({"stop": stop, "skip_special_tokens": False} if stop else {}),
             },
         }
         images = [{"type": "image_url", "url": self._url(span)} for span in sequence.context.image_spans]
@@ -145,13 +159,16 @@ class VllmWeightSync:
         self._model = names.pop()
         with _with_random_adapter(policy) if policy.adapter else nullcontext():
             await self._engine.load_weights(PolicyVersion(served_as=await self.publish(policy, "probe")))
-            for number, url in enumerate(self._engine.clients):
-                await self._check_parity(url, number, policy)
+            with policy.on_device():
+                for number, url in enumerate(self._engine.clients):
+                    await self._check_parity(url, number, policy)
+        await self._engine.sleep()
 
     async def publish(self, policy: PolicyModel, version: object) -> str:
         """Returns the name under which every server has these weights."""
         if version not in self._loaded:
             name = f"{self._job}-{version}"
+            await self._engine.wake()  # A sleeping server has no memory to load weights into.
             with atomically(self._folder / name) as partial:
                 _write(policy, partial)
             await all_of([self._load(*server, name) for server in self._engine.clients.items()])
@@ -164,7 +181,7 @@ class VllmWeightSync:
     async def aclose(self) -> None:
         with suppress(UsageError, TimeoutError):
             async with asyncio.timeout(_CLOSE_SECONDS):
-                for version in list(self._loaded):
+                for version in () if self._recipe.cluster.start_vllm else list(self._loaded):
                     await self._drop(version)
         await self._engine.aclose()
         remove(self._folder)
@@ -181,7 +198,6 @@ class VllmWeightSync:
                 if await client.call("/reset_prefix_cache?reset_running_requests=true", {}) == {"success": False}:
                     raise RunError(f"vLLM at {url} kept its prefix cache of the old weights; let only this run use it")
                 await client.call("/reset_encoder_cache", {})
-                await client.call("/reset_mm_cache", {})
             finally:
                 await asyncio.shield(client.call("/resume", {}))
         except ApiError as error:
@@ -242,12 +258,21 @@ class VllmWeightSync:
         traces = [reply.trace for reply in replies if reply.trace]
         samples = [Sample.of(trace) for trace in traces]
         sampled = torch.tensor([logprob for trace in traces for logprob in trace.logprobs])
-        gaps, unscaled = (
-            (sampled - logprobs(policy, samples, self._recipe.memory.train_tokens, temperature)).abs()
-            for temperature in (_PROBE.temperature, 1.0)
-        )
+
+        def gaps_at(temperature: float) -> torch.Tensor:
+            return (sampled - logprobs(policy, samples, self._recipe.memory.train_tokens, temperature)).abs()
+
+        gaps, unscaled = gaps_at(_PROBE.temperature), gaps_at(1.0)
         if unscaled.mean() < gaps.mean() and not parity_is_lost(unscaled, torch.bfloat16):
             raise UsageError(f"start vLLM at {url} with --logprobs-mode processed_logprobs")
+        if policy.adapter:  # Its effect may be less than what rounding is allowed, so no fixed limit would do.
+            with policy.using({name: torch.zeros_like(weight) for name, weight in policy.snapshot().items()}):
+                without = gaps_at(_PROBE.temperature)
+            if without.square().mean() < gaps.square().mean() and not parity_is_lost(without, policy.dtype):
+                raise UsageError(
+                    f"vLLM at {url} samples as if it had no adapter; see that its log shows no LoRA weights that it "
+                    "left out, and name only layers that it supports in model.lora.target_modules"
+                )
         if parity_is_lost(gaps, policy.dtype):
             raise UsageError(
                 f"the log-probabilities of vLLM at {url} are up to {gaps.max():.2g} from the learner's; serve "
@@ -268,7 +293,7 @@ def _write(policy: PolicyModel, folder: Path) -> None:
         return
     weights = policy.model.state_dict()
     # By their storage, so that tied weights stay tied.
-    narrowed = {w.data_ptr(): w.to("cpu", policy.dtype) for w in weights.values() if w.is_floating_point()}
-    policy.model.save_pretrained(
-        folder, state_dict={name: narrowed.get(w.data_ptr(), w) for name, w in weights.items()}
-    )
+    distinct = {w.data_ptr(): w for w in weights.values() if w.is_floating_point()}
+    narrowed = {place: policy.on_cpu(weight, policy.dtype) for place, weight in distinct.items()}
+    state = {name: narrowed.get(w.data_ptr(), w) for name, w in weights.items()}
+    policy.model.save_pretrained(folder, state_dict=state, max_shard_size=LARGEST_FILE)

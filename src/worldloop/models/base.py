@@ -10,13 +10,14 @@ from worldloop.reasoning.tool_calls import Tools
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to choose tokens. A temperature of 0 is greedy."""
+    """How to choose tokens. A temperature of 0 is greedy. A reply ends once it has written one of `stop`."""
 
     max_tokens: int = 200
     temperature: float = 0.7
     top_p: float = 1.0
     top_k: int | None = None
     max_context: int | None = None
+    stop: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -73,43 +73,78 @@ def _apply(inputs: Tensor, weight: Tensor, bias: Tensor | None, adapter: tuple[T
     return output.addmm_(inputs.to(output.dtype), weight.T)
 
 
-class PackedWeights:
-    """Frozen weights in FBGEMM's float16 layout, with float32 inputs and sums, for sampling on an x86 CPU.
+class JoinedProduct:
+    """Layers that take the same input, as one product with no gradient. It has their adapters as they are now."""
 
-    With few rows, reading the weights is most of a product's cost, and this halves what is read. Layers are packed
+    def __init__(self, layers: Sequence[nn.Module], multiply: Callable[[Tensor], Tensor], dtype: torch.dtype) -> None:
+        self._multiply, self._dtype = multiply, dtype
+        self.sizes = [len(base_of(layer).weight) for layer in layers]
+        self._adapter: tuple[Tensor, Tensor] | None = None
+        if any(adapters := [_adapter(layer) for layer in layers]):
+            down = torch.cat([down.detach() * scale for down, _, scale in filter(None, adapters)])
+            ups = [
+                adapter[1].detach().T if adapter else down.new_empty(0, size)
+                for adapter, size in zip(adapters, self.sizes, strict=True)
+            ]
+            # With few rows, a CPU multiplies by a matrix twice as fast as by the transpose of one.
+            self._adapter = down.T.contiguous().to(dtype), torch.block_diag(*ups).to(dtype)
+
+    def __call__(self, inputs: Tensor) -> Sequence[Tensor]:
+        output = self.whole(inputs)
+        return output.split_with_sizes(self.sizes, 1) if self.sizes[1:] else [output]
+
+    def whole(self, inputs: Tensor) -> Tensor:
+        """The layers' outputs side by side."""
+        if inputs.dtype != self._dtype:
+            inputs = inputs.to(self._dtype)
+        output = self._multiply(inputs) if inputs.shape[0] else inputs.new_empty(0, sum(self.sizes))
+        return output.addmm_(inputs @ self._adapter[0], self._adapter[1]) if self._adapter else output
+
+
+class PackedWeights:
+    """Weights in the form that is quickest to sample from. With few rows, reading them is most of a product's cost.
+
+    In bfloat16, layers that take the same input are joined, and trained weights are cast once and not at each token.
+    In float32 on an x86 CPU, frozen weights get FBGEMM's float16 layout, with float32 inputs and sums. That is done
     only if float16 holds their values, as it does those of a checkpoint that was saved in bfloat16.
     """
 
-    def __init__(self) -> None:
-        self._packed: dict[tuple[nn.Module, ...], Any] = {}
+    def __init__(self, dtype: torch.dtype = torch.float32) -> None:
+        self._dtype = dtype
+        self._frozen: dict[tuple[nn.Module, ...], Callable[[Tensor], Tensor] | None] = {}
 
     def product(self, layers: Sequence[nn.Module]) -> Product:
-        """The layers' product, with the adapters as they are now. Layers that cannot be packed get the plain one."""
-        if (key := tuple(layers)) not in self._packed:
-            self._packed[key] = _pack([base_of(layer) for layer in layers])
-        if (packed := self._packed[key]) is None:
-            return plain_product(layers)
-        multiply = torch.ops.quantized.linear_dynamic_fp16.default
-        sizes = [len(base_of(layer).weight) for layer in layers]
-        if adapters := [adapter for layer in layers if (adapter := _adapter(layer))]:
-            down = torch.cat([down.detach() * scale for down, _, scale in adapters])
-            up = torch.block_diag(*(up.detach().T for _, up, _ in adapters))
-
-        def product(inputs: Tensor) -> Sequence[Tensor]:
-            output = multiply(inputs, packed) if inputs.shape[0] else inputs.new_empty(0, sum(sizes))
-            if adapters:
-                output.addmm_(linear(inputs, down), up)
-            return output.split_with_sizes(sizes, 1) if sizes[1:] else [output]
-
-        return product
+        """The layers' product, with the weights as they are now. Layers that cannot be packed get the plain one."""
+        bases, key = [base_of(layer) for layer in layers], tuple(layers)
+        if key in self._frozen:
+            multiply = self._frozen[key]
+        else:
+            multiply = _pack(bases) if self._dtype == torch.float32 else _join(bases, self._dtype)
+            if not any(base.weight.requires_grad for base in bases):
+                self._frozen[key] = multiply
+        return JoinedProduct(layers, multiply, self._dtype) if multiply else plain_product(layers)
 
 
-def _pack(layers: Sequence[nn.Linear]) -> Any:
+@torch.no_grad()
+def _join(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    weight, bias = (None if part is None else part.to(dtype) for part in _stacked(layers))
+    assert weight is not None
+    for layer, rows in zip(layers, weight.split([len(layer.weight) for layer in layers]), strict=True):
+        if layers[1:] and not layer.weight.requires_grad and layer.weight.dtype == dtype:
+            layer.weight.data = rows  # so that frozen weights are held once
+    return partial(linear, weight=weight, bias=bias)
+
+
+def _pack(layers: Sequence[nn.Linear]) -> Callable[[Tensor], Tensor] | None:
     if "fbgemm" not in torch.backends.quantized.supported_engines or not all(map(_fits_float16, layers)):
         return None
+    packed = torch.ops.quantized.linear_prepack_fp16(*_stacked(layers))
+    return lambda inputs: torch.ops.quantized.linear_dynamic_fp16.default(inputs, packed)
+
+
+def _stacked(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor | None]:
     weight = torch.cat([layer.weight for layer in layers]) if layers[1:] else layers[0].weight
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    return torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    return weight, None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
 
 
 def _fits_float16(layer: nn.Linear) -> bool:
@@ -136,10 +171,14 @@ class FusedDecoderLayer:
         self._out, self._down = product([attention.o_proj]), product([mlp.down_proj])
         self._gate_and_up, self._activation = product([mlp.gate_proj, mlp.up_proj]), mlp.act_fn.forward
         self._before_attention, self._before_mlp = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
-        self._head_norms = [
-            _norm(getattr(attention, name)) for name in ("q_norm", "k_norm") if hasattr(attention, name)
-        ]
+        head_norms = [getattr(attention, name) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
+        self._head_norms = list(map(_norm, head_norms))
         self._head_size, self._scale = attention.head_dim, attention.scaling
+        # Qwen's layers each say whether they slide. Mistral's all do, if its configuration has a window.
+        self._window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
+        if isinstance(self._qkv, JoinedProduct):
+            self._heads = [size // self._head_size for size in self._qkv.sizes]
+            self._joined_norm = _joined_norm(head_norms, self._heads[:2]) if head_norms else None
         self._has_adapter = base_of(mlp.down_proj) is not mlp.down_proj
 
     def __call__(
@@ -157,17 +196,31 @@ class FusedDecoderLayer:
         return run(hidden.squeeze(0), cos, sin, attention_metadata).unsqueeze(0)
 
     def _forward(self, hidden: Tensor, cos: Tensor, sin: Tensor, attention_metadata: AttentionMetadata) -> Tensor:
-        shape = hidden.shape[0], -1, self._head_size
-        queries, keys, values = (states.view(shape) for states in self._qkv(self._before_attention(hidden)))
-        if self._head_norms:
-            queries, keys = self._head_norms[0](queries), self._head_norms[1](keys)
-        queries, keys = (torch.addcmul(x * cos, x.roll(self._head_size // 2, -1), sin) for x in (queries, keys))
-        attended = attention_metadata.attend(self._layer, queries, keys, values, self._scale)
+        states = self._attention_inputs(self._before_attention(hidden), cos, sin)
+        attended = attention_metadata.attend(self._layer, *states, self._scale, self._window)
         hidden = hidden + self._out(attended.flatten(1))[0]
         gate, up = self._gate_and_up(self._before_mlp(hidden))
         # Under LoRA activations are most of the memory, and these two are the widest and the cheapest to make again.
         cheap = self._has_adapter and torch.is_grad_enabled()
         return hidden + (_recomputed(self._gated, gate, up) if cheap else self._gated(gate, up))
+
+    def _attention_inputs(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, as [tokens, heads, size]."""
+        shape = hidden.shape[0], -1, self._head_size
+
+        def rotated(states: Tensor) -> Tensor:
+            return torch.addcmul(states * cos, states.roll(self._head_size // 2, -1), sin)
+
+        if isinstance(self._qkv, JoinedProduct):  # The queries and the keys go through each operation together.
+            *heads, value_heads = self._heads
+            both, values = self._qkv.whole(hidden).view(shape).split_with_sizes([sum(heads), value_heads], 1)
+            both = rotated(self._joined_norm(both) if self._joined_norm else both)
+            queries, keys = (both if both.dtype == values.dtype else both.to(values.dtype)).split_with_sizes(heads, 1)
+            return queries, keys, values
+        queries, keys, values = (states.view(shape) for states in self._qkv(hidden))
+        if self._head_norms:
+            queries, keys = self._head_norms[0](queries), self._head_norms[1](keys)
+        return rotated(queries), rotated(keys), values
 
     def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
         return self._down(self._activation(gate) * up)[0]
@@ -181,9 +234,19 @@ def _norm(module: Any) -> Callable[[Tensor], Tensor]:
         in_float32 = states.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if states.requires_grad and states.is_cpu and in_float32:
             return _RMSNorm.apply(states, weight, epsilon)
-        return rms_norm(states.to(weight.dtype), weight.shape, weight, epsilon)
+        return rms_norm(
+            states if states.dtype == weight.dtype else states.to(weight.dtype), weight.shape, weight, epsilon
+        )
 
     return norm
+
+
+def _joined_norm(modules: Sequence[Any], heads: Sequence[int]) -> Callable[[Tensor], Tensor]:
+    """Normalises [tokens, heads, size], of which each module has so many heads."""
+    weights = torch.cat(
+        [module.weight.detach().expand(count, -1) for module, count in zip(modules, heads, strict=True)]
+    )
+    return lambda states: rms_norm(states, weights.shape[1:], None, modules[0].variance_epsilon) * weights
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -3,22 +3,27 @@
 import contextlib
 import json
 import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
-from transformers.pytorch_utils import Conv1D
 
 from worldloop.errors import UsageError, first_line
 from worldloop.models.cpu import widen_tower
 from worldloop.models.feature_cache import FeatureCache
+from worldloop.models.lora import add_lora, four_bits, keep_trainable, merged
 from worldloop.models.policy_model import PolicyModel
 from worldloop.models.renderer import ChatRenderer
 from worldloop.models.vision import ImageEncoder, warn_of_small_images
-from worldloop.recipes.schema import NANO, LoraSettings, MemorySettings, ModelSettings
+from worldloop.recipes.schema import NANO, MemorySettings, ModelSettings
 
 log = logging.getLogger(__name__)
+
+LARGEST_FILE = "5GB"  # of saved weights. Writing a file takes as much memory.
+_OWN_CODE = "needs Python code of its own; if you have read it and trust it, set model.trust_remote_code=true"
 
 
 def load_on_meta(settings: ModelSettings, memory: MemorySettings, folder: Path | None = None) -> PolicyModel:
@@ -53,20 +58,28 @@ def assemble_policy(
     training: bool,
     device: torch.device,
     dtype: torch.dtype,
+    scratch: Path | None = None,
 ) -> PolicyModel:
+    """With a `scratch` folder, the weights stay memory-mapped, and only the model's buffers go to the device."""
     stored = torch.float32 if training and not settings.lora else dtype
-    model, processor = _from_pretrained(str(folder or settings.name), settings.processor, stored, device.type == "meta")
+    hub = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+    quantizes = bool(settings.quantization and training)
+    loading = _Loading(settings.processor, hub, "auto" if scratch else stored, device, quantizes)
+    model, processor = _from_pretrained(str(folder or settings.name), loading)
     eos = model.generation_config.eos_token_id
     renderer = ChatRenderer(processor, model.config, eos if isinstance(eos, list) else [eos], settings.template)
     if renderer.sees and settings.processor:
-        warn_of_small_images(model.config.name_or_path, model.config, settings.processor)
+        warn_of_small_images(model.config, settings.processor, hub)
 
     frozen_vision = settings.name != NANO if settings.freeze_vision is None else settings.freeze_vision
     trained = [model.get_decoder(), model.get_output_embeddings()] if renderer.sees and frozen_vision else [model]
     model.requires_grad_(False)
-    for part in trained if training else ():
+    for part in trained if training and not settings.lora else ():
         part.requires_grad_(True)
-    adapter = _add_lora(model, settings.lora, seed) if settings.lora and training else None
+    modules = {module for part in trained for module in part.modules()}
+    adapter = add_lora(model, modules, settings.lora, seed) if settings.lora and training else None
+    if adapter is not None and model.name_or_path == model.config.name_or_path:
+        adapter.peft_config["default"].revision = settings.revision  # so that the saved adapter names its exact base
     if memory.activation_checkpointing and training:
         if not model.supports_gradient_checkpointing:
             raise UsageError(
@@ -78,8 +91,12 @@ def assemble_policy(
 
     frozen, cache_bytes = frozen_vision or not training, memory.image_cache_mb * 2**20
     on_disk = FeatureCache(model, processor, dtype, memory.image_disk_mb) if frozen and memory.image_disk_mb else None
-    images = ImageEncoder(model.to(device), renderer, frozen, cache_bytes, model.device, on_disk)
-    return PolicyModel(model, renderer, images, dtype, adapter)
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    for buffer in model.buffers() if scratch else ():
+        buffer.data = buffer.data.to(device)
+    images = ImageEncoder(model if scratch else model.to(device), renderer, frozen, cache_bytes, device, on_disk)
+    return PolicyModel(model, renderer, images, dtype, adapter, scratch)
 
 
 def export(policy: PolicyModel, folder: Path) -> None:
@@ -89,10 +106,14 @@ def export(policy: PolicyModel, folder: Path) -> None:
     widen_tower(model)
     if policy.adapter is not None:
         policy.adapter.save_pretrained(folder / "adapter", save_embedding_layers=False)
+    if policy.adapter is not None or policy.scratch:
         # In bfloat16 the merge would round most of a small update away.
-        model = policy.adapter.cpu().float().merge_and_unload()
+        for weight in (weight for weight in model.parameters() if weight.is_floating_point()):
+            weight.data = policy.on_cpu(weight, torch.float32)
+    if policy.adapter is not None:
+        model = merged(policy.adapter)
     model.generation_config.eos_token_id = sorted(policy.renderer.stop_ids)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size=LARGEST_FILE)
     policy.renderer.processor.save_pretrained(folder)
 
 
@@ -104,49 +125,83 @@ def find_device(name: str) -> torch.device:
     raise UsageError(f'there is no device "{name}" here (CUDA devices: {torch.cuda.device_count()}); use auto or cpu')
 
 
-def _from_pretrained(
-    source: str, processor_arguments: dict[str, Any], dtype: torch.dtype, empty: bool
-) -> tuple[Any, Any]:
+@dataclass(frozen=True)
+class _Loading:
+    """How to load a model: the arguments of its `processor` and for the `hub`, and how to keep its weights."""
+
+    processor: Mapping[str, Any]
+    hub: Mapping[str, Any]
+    dtype: torch.dtype | Literal["auto"]
+    device: torch.device
+    quantizes: bool = False
+
+
+def _from_pretrained(source: str, loading: _Loading) -> tuple[Any, Any]:
     transformers.logging.disable_progress_bar()
-    if base := _base_of_adapter(source):
-        return _from_adapter(source, base, processor_arguments, dtype, empty)
+    hub = loading.hub
+    if base := _base_of_adapter(source, hub["revision"]):
+        return _from_adapter(source, base, loading)
     try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(source, **hub)
     except Exception as error:  # The hub's client has many kinds of error.
+        if "trust_remote_code" in str(error):
+            raise UsageError(f"{source} {_OWN_CODE}") from error
         if (Path(source) / "model" / "config.json").exists():
             raise UsageError(f"{source} is a run's folder; name the model in it, {Path(source) / 'model'}") from error
         if Path(source).is_dir():
             raise UsageError(f"{source} holds no model that transformers knows: {first_line(error)}") from error
+        revision = f' at the revision "{hub["revision"]}"' if hub["revision"] else ""
         raise UsageError(
-            f'unknown model "{source}": it is not a folder, and the hub did not give it. '
+            f'unknown model "{source}"{revision}: it is not a folder, and the hub did not give it. '
             "Check the spelling, your connection and your access. An API model needs its base URL.\n"
             + first_line(error)
         ) from error
-    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if config.is_encoder_decoder or not (sees or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+    own_classes = (getattr(config, "auto_map", None) or {}) if hub["trust_remote_code"] else {}
+    sees = (
+        type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        or "AutoModelForImageTextToText" in own_classes
+    )
+    writes = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_classes
+    if config.is_encoder_decoder or not (sees or writes):
         raise UsageError(f"{source} is a {config.model_type} model; choose a causal LM or an image-text model")
     model_class = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     processor_class = transformers.AutoProcessor if sees else transformers.AutoTokenizer
+
+    def without_weights() -> Any:
+        with torch.device("meta"):
+            return model_class.from_config(config, dtype=loading.dtype, trust_remote_code=hub["trust_remote_code"])
+
     try:
-        processor = processor_class.from_pretrained(source, trust_remote_code=False, **processor_arguments)
-        if empty:
-            with torch.device("meta"):
-                model = model_class.from_config(config, dtype=dtype, trust_remote_code=False)
+        processor = processor_class.from_pretrained(source, **hub, **loading.processor)
+        if loading.device.type == "meta":
+            model = without_weights()
             with contextlib.suppress(OSError):  # a model need not have one
-                model.generation_config = transformers.GenerationConfig.from_pretrained(source)
+                model.generation_config = transformers.GenerationConfig.from_pretrained(
+                    source, revision=hub["revision"]
+                )
             return model, processor
         # By default transformers swaps in kernels from the hub, which need a network and may have no backward pass.
-        return model_class.from_pretrained(source, dtype=dtype, trust_remote_code=False, use_kernels=False), processor
+        arguments = {**hub, "dtype": loading.dtype, "use_kernels": False}
+        if not loading.quantizes:
+            return model_class.from_pretrained(source, **arguments), processor
+        assert isinstance(loading.dtype, torch.dtype)
+        arguments |= {"quantization_config": four_bits(without_weights(), loading.dtype), "device_map": loading.device}
+        keep_trainable(model := model_class.from_pretrained(source, **arguments))
+        return model, processor
+    except UsageError:
+        raise
     except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise UsageError(f"{source} {_OWN_CODE}") from error
         raise UsageError(f"cannot load the model {source}: {first_line(error)}") from error
 
 
-def _base_of_adapter(source: str) -> str | None:
+def _base_of_adapter(source: str, revision: str | None) -> str | None:
     """The model that a peft adapter's folder or hub id was made for, or None if `source` is no adapter."""
     if (Path(source) / "config.json").exists():
         return None
     try:
-        file = transformers.utils.find_adapter_config_file(source)
+        file = transformers.utils.find_adapter_config_file(source, revision=revision)
     except Exception:  # Loading it as a model will say what is wrong with the name.
         return None
     base = file and json.loads(Path(file).read_bytes()).get("base_model_name_or_path")
@@ -155,37 +210,22 @@ def _base_of_adapter(source: str) -> str | None:
     return base
 
 
-def _from_adapter(
-    source: str, base: str, processor_arguments: dict[str, Any], dtype: torch.dtype, empty: bool
-) -> tuple[Any, Any]:
+def _from_adapter(source: str, base: str, loading: _Loading) -> tuple[Any, Any]:
     """The base model with the adapter merged in. An adapter that is trained on it names `source` as its base."""
     import peft  # slow to import
 
-    model, processor = _from_pretrained(base, processor_arguments, dtype, empty)
+    if loading.quantizes:
+        raise UsageError(f"{source} is an adapter, which 4 bits would round away; name a model that has it merged in")
     try:
+        config = peft.PeftConfig.from_pretrained(source, revision=loading.hub["revision"])
+        model, processor = _from_pretrained(base, replace(loading, hub={**loading.hub, "revision": config.revision}))
         if (Path(source) / "tokenizer_config.json").exists():  # Fine-tuning may have changed the chat template.
-            processor = type(processor).from_pretrained(source, **processor_arguments)
-        model = model if empty else peft.PeftModel.from_pretrained(model, source).merge_and_unload()
+            processor = type(processor).from_pretrained(source, **loading.processor)
+        if loading.device.type != "meta":
+            model = peft.PeftModel.from_pretrained(model, source, revision=loading.hub["revision"]).merge_and_unload()
+    except UsageError:
+        raise
     except Exception as error:
         raise UsageError(f"cannot load the adapter {source} on {base}: {first_line(error)}") from error
     model.name_or_path = source
     return model, processor
-
-
-def _add_lora(model: Any, settings: LoraSettings, seed: int) -> Any:
-    import peft  # slow to import
-
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D)
-        and module.weight.requires_grad
-        and module is not model.get_output_embeddings()
-    }
-    transposed = any(isinstance(module, Conv1D) for module in layers.values())
-    config = peft.LoraConfig(
-        r=settings.rank, lora_alpha=settings.alpha, target_modules=list(layers), fan_in_fan_out=transposed
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        return peft.get_peft_model(model, config)

@@ -28,11 +28,12 @@ def read_in_chunks(
     policy: PolicyModel, hidden: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
 ) -> tuple[Tensor, Tensor]:
     """What `read_distribution` gives, with the same gradient."""
-    head = policy.head
+    head, cap = policy.head, getattr(policy.config, "final_logit_softcapping", None)
 
     def distribution_of(hidden: Tensor) -> Tensor:
         with policy.autocast():
-            return policy.log_softmax(head(hidden), temperature)
+            logits = head(hidden)
+            return policy.log_softmax((logits / cap).tanh() * cap if cap else logits, temperature)
 
     def read(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         return read_distribution(distribution_of(hidden), targets, entropy_gradient)
@@ -53,7 +54,7 @@ def read_in_chunks(
     size = max(CHUNK_LOGITS[policy.device.type] // len(head.weight), 1)
     if not torch.is_grad_enabled():
         reader = read
-    elif not entropy_gradient and not any(parameter.requires_grad for parameter in head.parameters()):
+    elif not entropy_gradient and not cap and not any(parameter.requires_grad for parameter in head.parameters()):
         reader = read_with_slope
     else:
         reader = read if len(targets) <= size else read_again_in_backward
@@ -90,12 +91,20 @@ class MicroBatch:
         """For each reply token: its log-probability, the policy's entropy there, and the hidden state before it."""
         if policy.uses("chunked_logits"):
             hidden = self.hidden(policy)
-            return *read_in_chunks(policy, hidden, self.target_ids, temperature, entropy_gradient), hidden
+            distinct, copies = self._distinct_tokens(policy)
+            found = read_in_chunks(policy, hidden[distinct], self.target_ids[distinct], temperature, entropy_gradient)
+            return found[0][copies], found[1][copies], hidden
         logits, hidden = policy(self.inputs(policy), self.picks)
         return *read_distribution(policy.log_softmax(logits, temperature), self.target_ids, entropy_gradient), hidden
 
     def hidden(self, policy: PolicyModel) -> Tensor:
         return policy(self.inputs(policy), self.picks, logits=False)[1]
+
+    def _distinct_tokens(self, policy: PolicyModel) -> tuple[Tensor, Tensor]:
+        """Replies that start alike share tokens. Returns one of each, and for each reply token which of those it is."""
+        pairs = (self.picks * len(policy.head.weight) + self.target_ids).cpu().numpy()
+        _, distinct, copies = np.unique(pairs, return_index=True, return_inverse=True)
+        return policy.indices(distinct), policy.indices(copies)
 
     def finish(self) -> None:
         """Ends a micro-batch after its backward pass. The last one on a shared prefix runs that prefix's."""

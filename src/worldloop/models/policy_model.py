@@ -4,10 +4,11 @@ import copy
 import gc
 import logging
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
@@ -16,8 +17,10 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from worldloop.errors import NEW_RUN, RunError, UsageError
-from worldloop.models import attention
+from worldloop.models import attention, flash
+from worldloop.models.attention import Integers, to_device
 from worldloop.models.fused_layers import FusedDecoderLayer, PackedWeights, PatchedForwards, known_layers
+from worldloop.models.mapped import copy_on_meta, layer_by_layer, on_disk
 from worldloop.models.renderer import ChatRenderer
 from worldloop.models.vision import ImageEncoder
 from worldloop.recipes.schema import Technique
@@ -29,8 +32,17 @@ Result = TypeVar("Result")
 Capability = Technique | Literal["tree_attention", "image_cache"]
 """An optimisation that a model may or may not allow. A recipe can turn off those that are a `Technique`."""
 
+CUDA_PATH: frozenset[Capability] = frozenset({"flash_attention", "flash_tower", "decode_kernel", "cuda_graphs"})
 FAST_PATH: frozenset[Capability] = frozenset({"tree_attention", "image_cache", *get_args(Technique)})
-NEED_TREE_ATTENTION = FAST_PATH - {"image_cache", "chunked_logits", "compact_tower", "kept_memory"}
+FAST_PATH -= CUDA_PATH | {"episode_cache"}
+"""What a model gets on any device. One that cannot have tree attention gets `episode_cache` in its place."""
+NEED_TREE_ATTENTION = (FAST_PATH | CUDA_PATH) - {
+    "image_cache",
+    "chunked_logits",
+    "compact_tower",
+    "kept_memory",
+    "flash_tower",
+}
 _NEVER = -1e9  # not -inf, which would make the entropy NaN
 _SMALLEST = 64
 SHRINK_THE_MODEL = f"set memory.activation_checkpointing=true, or use model.lora or a smaller model {NEW_RUN}"
@@ -39,12 +51,20 @@ SHRINK_THE_MODEL = f"set memory.activation_checkpointing=true, or use model.lora
 class PolicyModel:
     """A transformers model with its chat renderer, its image encoder and the optimisations that it allows.
 
-    `dtype` is the type to compute in. Under LoRA, `adapter` is the peft model around `model`.
+    `dtype` is the type to compute in. Under LoRA, `adapter` is the peft model around `model`. With a `scratch`
+    folder, the weights are memory-mapped in the checkpoint's own type, and copies of them are files in that folder.
     """
 
     def __init__(
-        self, model: Any, renderer: ChatRenderer, images: ImageEncoder, dtype: torch.dtype, adapter: Any = None
+        self,
+        model: Any,
+        renderer: ChatRenderer,
+        images: ImageEncoder,
+        dtype: torch.dtype,
+        adapter: Any = None,
+        scratch: Path | None = None,
     ) -> None:
+        self.scratch = scratch
         # Dropout would make the learner's log-probabilities differ from the sampler's.
         self.model = model.eval()
         self.renderer, self.images, self.dtype, self.adapter = renderer, images, dtype, adapter
@@ -60,9 +80,12 @@ class PolicyModel:
         self.banned_ids = sorted(i for i in banned if 0 <= i < vocabulary)
         self._banned = self.indices(self.banned_ids)
         self._checkpointed = [module for module in model.modules() if hasattr(module, "_gradient_checkpointing_func")]
+        self.two_way = _two_way(model.config)
+        self._tower_config = getattr(model.config, "vision_config", None)
         self._own_attention = self.config._attn_implementation
+        self._own_tower_attention = getattr(self._tower_config, "_attn_implementation", None)
         self._layers = known_layers(model.get_decoder())
-        self._packed = PackedWeights()
+        self._packed = PackedWeights(dtype)
         self.enable(())
 
     @property
@@ -76,6 +99,10 @@ class PolicyModel:
             self.capabilities -= NEED_TREE_ATTENTION
         implementation = attention.IMPLEMENTATION if self.uses("tree_attention") else self._own_attention
         self.config._attn_implementation_internal = implementation
+        in_tower = flash.TOWER_IMPLEMENTATION if self.uses("flash_tower") else self._own_tower_attention
+        if self._tower_config and self._tower_config._attn_implementation != in_tower:
+            self._tower_config._attn_implementation_internal = in_tower
+            self.images.clear()  # or the start-up check would compare features with themselves
         self._fused = PatchedForwards(
             {layer: FusedDecoderLayer(layer) for layer in self._layers if self.uses("lean_layers")}
         )
@@ -88,9 +115,15 @@ class PolicyModel:
     def uses(self, capability: Capability) -> bool:
         return capability in self.capabilities
 
+    def attention_metadata(
+        self, runs: Sequence[attention.QueryChunk], exchange: attention.Exchange, decoding: Sequence[Integers] = ()
+    ) -> attention.AttentionMetadata:
+        prefill = flash.kernels if self.uses("flash_attention") else None
+        return attention.AttentionMetadata(runs, exchange, self.device, decoding, prefill=prefill, two_way=self.two_way)
+
     def for_sampling(self) -> PatchedForwards:
         """The quickest layers for calls with no gradient. They hold for as long as the weights stay as they are."""
-        if not self.uses("packed_weights") or self.dtype != torch.float32:
+        if not self.uses("packed_weights"):
             return self._fused
         head, layers = self._packed.product([self.head]), self._layers if self.uses("lean_layers") else []
         forwards = {layer: FusedDecoderLayer(layer, self._packed.product) for layer in layers}
@@ -107,15 +140,21 @@ class PolicyModel:
             return hidden[0][None] if logits else hidden[0][None, :0]
 
         # A hook, and not a call to the bare decoder, keeps whatever the model does to its logits afterwards.
-        with self.head.register_forward_pre_hook(pick), self.autocast(), forwards or self._fused:
+        with self.head.register_forward_pre_hook(pick), self.running(), forwards or self._fused:
+            return self.model(**{"use_cache": False, **inputs}).logits.squeeze(0), hidden[0]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The context for a call of the model or of its tower: its type, and activation checkpointing."""
+        for module in self._checkpointed:
+            # A fused layer checkpoints itself. transformers would recompute it with the layer's own code.
+            module.training = torch.is_grad_enabled() and module not in self._fused
+        try:
+            with self.autocast():
+                yield
+        finally:
             for module in self._checkpointed:
-                # A fused layer checkpoints itself. transformers would recompute it with the layer's own code.
-                module.training = torch.is_grad_enabled() and module not in self._fused
-            try:
-                return self.model(**inputs, use_cache=False).logits.squeeze(0), hidden[0]
-            finally:
-                for module in self._checkpointed:
-                    module.training = False
+                module.training = False
 
     def context_limit(self, wanted: int | None) -> int:
         """The most tokens in a sequence: the model's own limit, or a lower one that is wanted."""
@@ -131,7 +170,7 @@ class PolicyModel:
         return scaled.index_fill_(-1, self._banned, _NEVER).log_softmax(-1)
 
     def indices(self, values: Any) -> Tensor:
-        return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(self.device)
+        return to_device(np.asarray(values, dtype=np.int64), self.device)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
@@ -154,13 +193,46 @@ class PolicyModel:
     def clone(self) -> "PolicyModel":
         """A second policy that shares this one's frozen weights."""
         frozen = {id(parameter): parameter for parameter in self.model.parameters() if not parameter.requires_grad}
+        return self._twin(lambda: copy.deepcopy(self.model, frozen))
+
+    def on_meta(self) -> "PolicyModel":
+        """A second policy with no values in its weights. It shares the frozen ones, if they are on the device."""
+        empty = {
+            weight: dtype for weight, dtype in self._stored_types().items() if weight.requires_grad or self.scratch
+        }
+        return self._twin(lambda: copy_on_meta(self.model, empty))
+
+    def on_device(self) -> AbstractContextManager[None]:
+        """A context in which the policy can be called with no gradient, even if its weights are memory-mapped."""
+        if not self.scratch:
+            return nullcontext()
+        return layer_by_layer(self.model, self.decoder_layers, self.device, self._stored_types())
+
+    def on_cpu(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """A weight's values in CPU RAM, or in a file if the weights are memory-mapped."""
+        if self.scratch and weight.dtype != dtype:
+            return on_disk(weight, dtype, self.scratch)
+        return weight.detach().to("cpu", dtype)
+
+    def _stored_types(self) -> dict[nn.Parameter, torch.dtype]:
+        frozen = self.dtype if self.adapter else torch.float32
+        return {weight: torch.float32 if weight.requires_grad else frozen for weight in self.model.parameters()}
+
+    def _twin(self, copied: Callable[[], Any]) -> "PolicyModel":
         capabilities = self.capabilities
-        self.enable(())
-        model = copy.deepcopy(self.model, frozen)
+        self.enable(capabilities & {"flash_tower"})
+        model = copied()
         twin = PolicyModel(model, self.renderer, self.images.on(model), self.dtype)
+        twin._own_tower_attention = self._own_tower_attention
         for policy in (self, twin):
             policy.enable(capabilities)
         return twin
+
+
+def _two_way(config: Any) -> attention.TwoWay:
+    if config.model_type == "gemma3":
+        return "all"
+    return "sliding" if getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision" else None
 
 
 def _fused_call(layer: nn.Module, *arguments: Any, **options: Any) -> Tensor:
@@ -206,11 +278,15 @@ class TokenBudget:
             self.halve()
 
 
-def copy_weights(targets: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
-    """Loads saved tensors in place, or none of them if they do not fit."""
+def check_fit(targets: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
     for name in sorted(targets.keys() | saved.keys()):
         if name not in targets or name not in saved or targets[name].shape != saved[name].shape:
             raise UsageError(f"the checkpoint does not fit the model, at {name}; has the base model changed?")
+
+
+def copy_weights(targets: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
+    """Loads saved tensors in place, or none of them if they do not fit."""
+    check_fit(targets, saved)
     with torch.no_grad():
         for name, target in targets.items():
             target.copy_(saved[name])

@@ -32,10 +32,12 @@ def plain_inputs(policy: PolicyModel, rows: Sequence[Tokens], padding: Literal["
     inputs, encoded = {"input_ids": ids, "attention_mask": mask}, {}
     token_types = (ids == policy.renderer.image_id).long()
     if policy.uses("image_cache"):
-        encoded = _encoded_images(policy, [Span(lay_out(policy, row), 0, len(row)) for row in rows])
+        encoded = encoded_images(policy, [Span(lay_out(policy, row), 0, len(row)) for row in rows])
         if encoded and policy.rope_index:
             grids = [policy.images.grid(span) for row in rows for span in row.image_spans]
             inputs |= {"image_grid_thw": torch.cat(grids), "mm_token_type_ids": token_types}
+        elif encoded and policy.two_way:
+            inputs |= dict.fromkeys(policy.images.token_type_keys, token_types)
     elif images := [[span.image for span in row.image_spans] for row in rows if row.image_spans]:
         processed = policy.renderer.process_images(images)
         inputs |= pixel_inputs(processed) | {key: token_types for key in TOKEN_TYPE_KEYS if key in processed}
@@ -51,6 +53,7 @@ class Layout:
     positions: Integers  # [axes, tokens]: three axes for multimodal rotary positions, or else one
     image_tokens: Integers  # the indices of the placeholder tokens
     image_spans: tuple[ImageSpan, ...]
+    two_way: Sequence[range] = ()  # the runs of placeholder tokens, if the model attends both ways within them
 
 
 class Span(NamedTuple):
@@ -58,19 +61,30 @@ class Span(NamedTuple):
     start: int
     stop: int
 
+    def queries(self, path: Integers) -> QueryChunk:
+        """The span's tokens as queries. `path` names the sequence's tokens up to `stop`."""
+        images = [image for image in self.layout.two_way if self.start <= image.start < self.stop]
+        return QueryChunk(self.stop - self.start, path, images)
+
+
+def prefix_keys(policy: PolicyModel, tokens: Tokens) -> Integers:
+    """The ids, with a number for its image in place of each placeholder token."""
+    keys, spans = np.array(tokens.ids, dtype=np.int64), tokens.image_spans
+    keys[keys == policy.renderer.image_id] = np.repeat([-1 - p.digest for p in spans], [p.length for p in spans])
+    return keys
+
 
 def lay_out(policy: PolicyModel, tokens: Tokens) -> Layout:
     ids = np.array(tokens.ids, dtype=np.int64)
-    is_image = ids == policy.renderer.image_id
-    keys = ids.copy()
-    keys[is_image] = np.repeat([-1 - p.digest for p in tokens.image_spans], [p.length for p in tokens.image_spans])
-    positions = np.arange(len(ids))[None]
+    is_image, positions = ids == policy.renderer.image_id, np.arange(len(ids))[None]
+    edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False)).tolist() if policy.two_way else []
     if rope_index := policy.rope_index:
         grids = torch.cat([policy.images.grid(span) for span in tokens.image_spans]) if tokens.image_spans else None
         kinds = torch.from_numpy(is_image)[None].int()
         positions = rope_index(torch.from_numpy(ids)[None], mm_token_type_ids=kinds, image_grid_thw=grids)[0]
         positions = positions[:, 0].numpy()
-    return Layout(ids, keys, positions, np.flatnonzero(is_image), tokens.image_spans)
+    two_way = list(map(range, edges[::2], edges[1::2]))
+    return Layout(ids, prefix_keys(policy, tokens), positions, np.flatnonzero(is_image), tokens.image_spans, two_way)
 
 
 def span_inputs(
@@ -87,11 +101,11 @@ def span_inputs(
         "position_ids": position_ids[:, None] if axes > 1 else position_ids,
         "attention_metadata": metadata,
         "attention_mask": policy.no_mask,
-        **_encoded_images(policy, spans),
+        **encoded_images(policy, spans),
     }
 
 
-def _encoded_images(policy: PolicyModel, spans: Sequence[Span]) -> dict[str, Any]:
+def encoded_images(policy: PolicyModel, spans: Sequence[Span]) -> dict[str, Any]:
     """The argument that gives the model features for the spans' placeholder tokens, in place of pixels."""
     offsets: dict[ImageSpan, int] = {}
     tokens: list[int] = []
@@ -106,7 +120,7 @@ def _encoded_images(policy: PolicyModel, spans: Sequence[Span]) -> dict[str, Any
             first, last = first - span.length, last - span.length
     if not tokens:
         return {}
-    with policy.autocast():
+    with policy.running():
         return {"mm_encoder_outputs": {"image": policy.images.outputs(list(offsets), policy.indices(tokens))}}
 
 
@@ -119,9 +133,7 @@ class Pack:
 
     @property
     def runs(self) -> list[QueryChunk]:
-        return [
-            QueryChunk(span.stop - span.start, path) for span, path in zip(self.spans, self.paths.values(), strict=True)
-        ]
+        return [span.queries(path) for span, path in zip(self.spans, self.paths.values(), strict=True)]
 
     def __len__(self) -> int:
         return sum(span.stop - span.start for span in self.spans)
@@ -136,7 +148,7 @@ def pack(
     gives all of a sequence's. Without `prefixes` it is empty, and each call computes its own prefixes.
     """
     order = sorted(range(len(layouts)), key=lambda index: layouts[index].keys.tobytes())
-    shared = [0] + [share * _common_prefix(layouts[a].keys, layouts[b].keys) for a, b in itertools.pairwise(order)]
+    shared = [0] + [share * common_prefix(layouts[a].keys, layouts[b].keys) for a, b in itertools.pairwise(order)]
     nodes: dict[int, Integers] = {}
     path, count = np.zeros(0, dtype=np.int64), 0
     for member, common in zip(order, shared, strict=True):
@@ -176,7 +188,7 @@ def pack(
     yield family(prefix, stretches)
 
 
-def _common_prefix(a: Integers, b: Integers) -> int:
+def common_prefix(a: Integers, b: Integers) -> int:
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length
@@ -216,7 +228,7 @@ class SharedPrefix:
                 return keys, values
             return torch.cat([copies[layer][0], keys]), torch.cat([copies[layer][1], values])
 
-        return span_inputs(policy, branch.spans, AttentionMetadata(branch.runs, after_prefix, policy.device))
+        return span_inputs(policy, branch.spans, policy.attention_metadata(branch.runs, after_prefix))
 
     def backward(self) -> None:
         """Carries the gradients that the copies gathered on to the weights."""
@@ -238,7 +250,7 @@ class SharedPrefix:
             found[layer] = keys, values
             return keys, values
 
-        inputs = span_inputs(policy, self._pack.spans, AttentionMetadata(self._pack.runs, keep, policy.device))
+        inputs = span_inputs(policy, self._pack.spans, policy.attention_metadata(self._pack.runs, keep))
         policy(inputs, policy.indices([]), logits=False)
         self._computed |= found
         copies = {layer: (_leaf(keys), _leaf(values)) for layer, (keys, values) in found.items()}

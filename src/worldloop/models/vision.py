@@ -2,17 +2,21 @@
 
 import itertools
 import logging
+import operator
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 from cachetools import LRUCache
+from PIL import Image
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from worldloop.episode import ImageSpan
+from worldloop.models.cpu import tower_weights
 from worldloop.models.feature_cache import FeatureCache
 from worldloop.models.renderer import ChatRenderer
 
@@ -20,7 +24,7 @@ log = logging.getLogger(__name__)
 
 TOKEN_TYPE_KEYS = ("mm_token_type_ids", "token_type_ids")
 _TEXT_KEYS = ("input_ids", "attention_mask", *TOKEN_TYPE_KEYS)
-_GPU_BATCH = 32
+GPU_BATCH_TOKENS = 4096  # of placeholder tokens, which a frozen tower encodes at once
 
 Tensors = dict[str, Tensor]
 
@@ -30,7 +34,7 @@ def pixel_inputs(processed: Tensors) -> Tensors:
     return {key: value for key, value in processed.items() if key not in _TEXT_KEYS}
 
 
-def warn_of_small_images(source: str, config: Any, arguments: Mapping[str, Any]) -> None:
+def warn_of_small_images(config: Any, arguments: Mapping[str, Any], hub: Mapping[str, Any]) -> None:
     """Warns of a processor argument that scales images below the size that the model was trained at."""
     side = getattr(getattr(config, "vision_config", None), "image_size", None)
     if isinstance(side, int | list | tuple):
@@ -39,7 +43,7 @@ def warn_of_small_images(source: str, config: Any, arguments: Mapping[str, Any])
         limits = {key: size if isinstance(size, int) else max(_lengths(size), default=own) for key, size in sizes}
         unit = "px"
     else:  # A tower with no fixed size, such as Qwen-VL's, has a limit on the area.
-        default = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False).image_processor
+        default = transformers.AutoProcessor.from_pretrained(config.name_or_path, **hub).image_processor
         own = (default.to_dict().get("size") or {}).get("longest_edge") or 0
         size = arguments.get("size")
         limits = {"max_pixels": arguments.get("max_pixels") or own}
@@ -75,8 +79,19 @@ class ImageEncoder:
         self._returns_lists: bool | None = None  # A model takes features in the form that its tower gives them.
 
     def on(self, twin: Any) -> "ImageEncoder":
-        """The encoder for a copy of the model that shares its frozen weights."""
-        return self if self.frozen else ImageEncoder(twin, self._renderer, False, self.cache_bytes, self.device)
+        """The encoder for a copy of the model. They share it if they share all the tower's weights."""
+        if self.frozen and all(map(operator.is_, tower_weights(twin), tower_weights(self._model))):
+            return self
+        return ImageEncoder(twin, self._renderer, self.frozen, self.cache_bytes, self.device, self._on_disk)
+
+    @cached_property
+    def token_type_keys(self) -> list[str]:
+        """The arguments by which the processor tells the model which tokens are an image's."""
+        processed = self._renderer.process_images([[Image.new("RGB", (64, 64))]])
+        return [key for key in TOKEN_TYPE_KEYS if key in processed]
+
+    def clear(self) -> None:
+        self._cache.clear()
 
     def grid(self, span: ImageSpan) -> Tensor:
         """[1, 3]: the image's patches in time, height and width, for multimodal positions."""
@@ -106,9 +121,10 @@ class ImageEncoder:
             if self._on_disk and (stored := self._on_disk.get(span, self.device)):
                 found[span] = stored
         missing = sorted((span for span in image_spans if span not in found), key=lambda p: p.image.size)
-        # On a CPU, cached features must not depend on the batch that made them, or a resumed run would drift.
-        limit = len(missing) if not self.frozen else _GPU_BATCH if self.device.type == "cuda" else 1
-        for _, run in itertools.groupby(missing, lambda span: span.image.size):
+        for (_, length), run in itertools.groupby(missing, lambda span: (span.image.size, span.length)):
+            # On a CPU, cached features must not depend on the batch that made them, or a resumed run would drift.
+            most = max(GPU_BATCH_TOKENS // length, 1) if self.device.type == "cuda" else 1
+            limit = most if self.frozen else len(missing)
             while batch := list(itertools.islice(run, limit)):
                 for span, tensors in zip(batch, self._prepare(batch), strict=True):
                     found[span] = {key: value.clone() for key, value in tensors.items()}

@@ -19,6 +19,7 @@ _MAY_CHANGE = re.compile(
     r"|(world_model\.)?(memory\..*|cluster\..*|logging\..*|evaluation\.(every|controls)|max_failure_share)"
     r"|(.*\.)?envs\.\d+\.(timeout|workers|worker_resets)"
     r"|(.*\.)?(model|judge|teacher|user)\.(device|base_url|api_key_env|concurrency|retries|timeout|token_budget)"
+    r"|(world_model\.)?model\.trust_remote_code"
 )
 _HAS_ALIASES = re.compile(r"(world_model\.)?(model|rewards(\.judge)?|stages\.\d+(\.algorithm)?)")
 

@@ -118,6 +118,13 @@ def _merged(old: Any, new: Any) -> Any:
     return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
+def with_overrides(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
+    data = recipe.model_dump(mode="json")
+    for override in overrides:
+        _override(data, override)
+    return validate(Recipe, data, lambda _: " ".join(overrides))
+
+
 def dump_recipe(recipe: Recipe) -> str:
     return dump_yaml(recipe.model_dump(mode="json"))
 

@@ -17,6 +17,7 @@ from worldloop.recipes.sections import Count, Named, Positive, Section, Share, W
 from worldloop.recipes.sources import ModelSource, TemplateArguments
 
 NANO = "nano"
+_SFT_ONLY = ("expert_share", "state_only_share", "teacher")
 
 Technique = Literal[
     "kv_reuse",
@@ -29,6 +30,11 @@ Technique = Literal[
     "sampled_values",
     "compact_tower",
     "kept_memory",
+    "episode_cache",
+    "flash_attention",
+    "flash_tower",
+    "decode_kernel",
+    "cuda_graphs",
 ]
 
 
@@ -37,6 +43,8 @@ class LoraSettings(Section):
     """Rank of the adapter on each linear layer that is not frozen."""
     alpha: Positive = 32.0
     """The adapter's output is scaled by alpha / rank."""
+    target_modules: list[str] = []
+    """Adapt only the layers whose names end in one of these, such as `[q_proj, v_proj]`."""
 
 
 class NanoSettings(Section):
@@ -63,12 +71,18 @@ class NanoSettings(Section):
 class ModelSettings(Named):
     name: str
     """A hub id, a folder, or `nano`."""
+    revision: str | None = None
+    """The hub's branch, tag or commit to load."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model. Set it only for code that you have read."""
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes CUDA if there is one."""
     dtype: Literal["auto", "fastest", "float32", "bfloat16"] = "auto"
     """The type to compute in. `auto` is bfloat16 on CUDA, and `fastest` also on a CPU that has instructions for it."""
     lora: LoraSettings | None = None
     """Train an adapter. Without one, the weights themselves are trained."""
+    quantization: Literal["4bit"] | None = None
+    """Under `lora`, keep the text model's frozen weights in 4 bits (QLoRA). It needs the extra `bitsandbytes`."""
     freeze_vision: bool | None = None
     """Leave the vision tower and its projector alone. By default, true except for `nano`."""
     processor: dict[str, Any] = {}
@@ -81,6 +95,12 @@ class ModelSettings(Named):
     """Techniques of the fast path to turn off, such as `[kv_reuse]`. docs/performance.md names them."""
     nano: NanoSettings = NanoSettings()
     """The shape of `nano`."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.quantization and not self.lora:
+            raise ValueError("weights in 4 bits cannot be trained; add an adapter, as in model.lora.rank=16")
+        return self
 
 
 class EnvSettings(Named):
@@ -148,6 +168,8 @@ class AgentSettings(Section):
     """Sample from the likeliest tokens that hold this much probability."""
     top_k: Count | None = None
     """Sample from this many likeliest tokens."""
+    stop: list[Annotated[str, Field(min_length=1, max_length=64)]] = []
+    """End a reply once it has written one of these, such as `["</answer>"]`. The reply keeps that text."""
 
     @field_validator("strategy")
     @classmethod
@@ -192,7 +214,11 @@ class Stage(Section):
     warmup: Whole = 0
     """Steps over which the learning rate rises from 0."""
     lr_decay: Share = 0.0
-    """The share of the learning rate that is lost, linearly, by the last step."""
+    """The share of the learning rate that is lost by the last step. For a `cosine` schedule, by default all of it."""
+    lr_schedule: Literal["linear", "cosine"] = "linear"
+    """The shape of that decay."""
+    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
+    """`adamw_8bit` keeps AdamW's state in a quarter of the memory. It needs the extra `bitsandbytes`, and one rank."""
     beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
     """AdamW's decay of its second moment."""
     weight_decay: Weight = 0.0
@@ -201,6 +227,8 @@ class Stage(Section):
     """The largest gradient norm."""
     expert_share: Share = 1.0
     """`sft` only: the share of turns that the expert plays. The rest are random. Statements are always true."""
+    state_only_share: Share = 0.0
+    """`sft` only: the share of episodes that are learned only up to their first stated state, which costs far less."""
     teacher: TeacherSettings | None = None
     """`sft` only: a model, or `self`, that plays each task `group_size` times. Its best episode is learned."""
     documents: list[str] = []
@@ -219,11 +247,13 @@ class Stage(Section):
             return data
         algorithm = data.get("algorithm") or ({} if data["kind"] == "rl" else None)
         uncounted = {"steps": 1} if data.get("passes") else {}  # until the environments are open
-        return {**uncounted, **data, "name": data.get("name") or data["kind"], "algorithm": algorithm}
+        decay = {"lr_decay": 1.0} if data.get("lr_schedule") == "cosine" else {}
+        return {**uncounted, **decay, **data, "name": data.get("name") or data["kind"], "algorithm": algorithm}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for key, kind in {"algorithm": "rl", "expert_share": "sft", "teacher": "sft", "documents": "cpt"}.items():
+        kinds = {"algorithm": "rl", "documents": "cpt"} | dict.fromkeys(_SFT_ONLY, "sft")
+        for key, kind in kinds.items():
             if self.kind != kind and getattr(self, key) != Stage.model_fields[key].default:
                 article = "a" if self.kind == "cpt" else "an"
                 raise ValueError(f"{article} {self.kind} stage takes no {key}; remove it, or set kind to {kind}")
@@ -285,9 +315,11 @@ class MemorySettings(Section):
     train_tokens: Count = aliased("train_tokens", 4096)
     """Tokens in a micro-batch of the learner, or in the prefixes that several share. It never changes the gradient."""
     sample_tokens: Count = 32768
-    """Tokens, context included, in a batch of the sampler."""
+    """Distinct tokens, context included, in a batch of the sampler."""
     cache_tokens: Count = 65536
     """Tokens of KV that are kept between turns. Past this, those that were used longest ago go."""
+    kv_share: Annotated[float, Field(ge=0, lt=1)] = 0.6
+    """On a GPU, the share of the free memory that the sampler takes for KV, in place of those two. 0 keeps to them."""
     image_cache_mb: Whole = 256
     """Megabytes of encoded images to keep."""
     image_disk_mb: Whole = 4096
@@ -369,6 +401,12 @@ class Recipe(Section):
                     f"rewards.{name} rewards <{field}>, which the strategy {self.agent.strategy} does not write; "
                     f"set rewards.{name}=0 or change agent.strategy"
                 )
+        states = STATEMENT_FIELDS["state"] in STRATEGIES[self.agent.strategy].fields
+        if not states and any(stage.state_only_share for stage in self.stages):
+            raise ValueError(
+                f"state_only_share needs a stated state, which the strategy {self.agent.strategy} does not write; "
+                "set it to 0 or change agent.strategy"
+            )
         if self.agent.temperature == 0 and any(stage.kind == "rl" for stage in self.stages):
             raise ValueError("RL has to sample; set agent.temperature above 0")
         names = [stage.name for stage in self.stages]
@@ -383,11 +421,15 @@ class Recipe(Section):
             raise ValueError("rewards.process reads the reasoning, and no_think has none; change agent.strategy")
         if self.rewards.length and any(stage.kind == "rl" and stage.group_size < 2 for stage in self.stages):
             raise ValueError("rewards.length compares episodes of one task; set group_size to 2 or more")
-        if self.cluster.vllm and (self.agent.top_p < 1 or self.agent.top_k):
+        if self.cluster.uses_vllm and (self.agent.top_p < 1 or self.agent.top_k):
             raise ValueError(
                 "vLLM gives log-probabilities after top_p and top_k, which are not the policy's; "
                 "set agent.top_p=1 and agent.top_k=null"
             )
+        if self.cluster.uses_vllm and self.model.quantization:
+            raise ValueError("vLLM would sample from other weights than the 4-bit ones; set model.quantization=null")
+        if self.cluster.start_vllm and self.model.name == NANO:
+            raise ValueError("vLLM cannot serve nano; name a pretrained model, or set cluster.start_vllm=false")
         if self.world_model and self.world_model.cluster != ClusterSettings():
             raise ValueError("world_model runs on the outer recipe's cluster; move its settings there")
         return self
@@ -395,7 +437,8 @@ class Recipe(Section):
     def inner(self) -> "Recipe":
         """The `world_model` recipe, on this one's cluster, without vLLM's servers, which hold the other model."""
         assert self.world_model is not None
-        return self.world_model.model_copy(update={"cluster": self.cluster.model_copy(update={"vllm": []})})
+        cluster = self.cluster.model_copy(update={"vllm": [], "start_vllm": False})
+        return self.world_model.model_copy(update={"cluster": cluster})
 
     def env_specs(self) -> list[EnvSpec]:
         return labelled(self.envs)

@@ -36,7 +36,14 @@ class Agent:
             STRATEGIES[settings.strategy],
             settings.representation,
             settings.window if settings.context == "turn" else None,
-            Sampling(settings.max_tokens, settings.temperature, settings.top_p, settings.top_k, settings.max_context),
+            Sampling(
+                settings.max_tokens,
+                settings.temperature,
+                settings.top_p,
+                settings.top_k,
+                settings.max_context,
+                tuple(settings.stop),
+            ),
         )
 
     def at(self, temperature: float) -> "Agent":

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,12 +24,23 @@ from worldloop.checkpoints import (
 )
 from worldloop.errors import NEW_RUN, RunError
 from worldloop.inference.engine import ValueHead
+from worldloop.lazy import import_extra
 from worldloop.models.logprobs import MicroBatch, Sample, micro_batches, parity_is_lost, per_token
 from worldloop.models.policy_model import SHRINK_THE_MODEL, PolicyModel, TokenBudget, copy_weights, local
 from worldloop.recipes.schema import Stage
 from worldloop.training.batch import Batch, Loss, Objective
 
 log = logging.getLogger(__name__)
+
+_CPU_TOKENS = 512
+_CPU_HIDDEN_STATES = 2**23  # numbers, over all layers. A micro-batch keeps about 70 bytes for each.
+
+
+def useful_tokens(budget: int, config: Any, device_kind: str) -> int:
+    """The tokens in a micro-batch. On a CPU a large model gains no speed from a large one, which only takes memory."""
+    if device_kind != "cpu":
+        return budget
+    return min(budget, max(_CPU_TOKENS, _CPU_HIDDEN_STATES // (config.hidden_size * config.num_hidden_layers)))
 
 
 class Critic:
@@ -62,7 +74,8 @@ class Learner:
 
     def __init__(self, policy: PolicyModel, micro_batch_tokens: int) -> None:
         self.policy = policy
-        self.budget = TokenBudget("memory.micro_batch_tokens", micro_batch_tokens)
+        tokens = useful_tokens(micro_batch_tokens, policy.config, policy.device.type)
+        self.budget = TokenBudget("memory.micro_batch_tokens", tokens)
 
     def begin_stage(self, stage: Stage, objective: Objective) -> None:
         """Starts a new optimiser, and a critic and a reference if the objective needs them."""
@@ -80,9 +93,7 @@ class Learner:
             (list(self._parts["critic"].values()), stage.critic_lr or stage.lr),
         ]
         groups = [{"params": parameters, "peak_lr": rate} for parameters, rate in rates if parameters]
-        self.optimizer = torch.optim.AdamW(
-            groups, betas=(0.9, stage.beta2), weight_decay=stage.weight_decay, fused=True
-        )
+        self.optimizer = optimizer_class(stage)(groups, betas=(0.9, stage.beta2), weight_decay=stage.weight_decay)
 
     @property
     def value_head(self) -> ValueHead | None:
@@ -266,8 +277,16 @@ def value_loss(loss: Loss, objective: Objective, index: Tensor, values: Tensor) 
     return objective.value_weight * loss.term("value_loss", errors, index, loss.weights_over(batch.has_return))
 
 
+def optimizer_class(stage: Stage) -> Callable[..., torch.optim.Optimizer]:
+    if stage.optimizer == "adamw_8bit":
+        return import_extra("bitsandbytes", "bitsandbytes").optim.AdamW8bit
+    return partial(torch.optim.AdamW, fused=True)
+
+
 def _schedule(stage: Stage, step: int) -> float:
     rise = min((step + 1) / stage.warmup, 1.0) if stage.warmup else 1.0
+    if stage.lr_schedule == "cosine":
+        return rise * (1 - stage.lr_decay * (1 - math.cos(math.pi * step / stage.steps)) / 2)
     return rise * (1 - stage.lr_decay * step / stage.steps)
 
 

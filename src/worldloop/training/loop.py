@@ -91,7 +91,7 @@ async def run_recipe(recipe: Recipe, run: RunFolder, watcher: Watcher, ranks: Ra
         await follow(ranks)
         return {}
     started = time.monotonic()
-    check_parts(recipe)
+    check_parts(recipe, ranks.size if ranks else 1)
     if recipe.record or recipe.world_model:
         with run.claim("train"):
             run.set_aside_damaged()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,17 @@ from worldloop.algorithms.losses import custom_loss
 from worldloop.envs.loading import env_class
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Tasks, draw
-from worldloop.episode import State
+from worldloop.episode import Episode, State
 from worldloop.errors import UsageError
 from worldloop.evaluation.held_out import check_rows
+from worldloop.inference.vllm_process import check_installed
+from worldloop.lazy import import_extra
 from worldloop.models.loading import device_kind, load_on_meta
 from worldloop.models.nano import build_nano
 from worldloop.models.policy_model import PolicyModel
+from worldloop.models.renderer import processor_errors
 from worldloop.reasoning.states.text import TextState
+from worldloop.recipes.loading import with_overrides
 from worldloop.recipes.rewards import RewardSettings
 from worldloop.recipes.schema import NANO, Recipe, Stage
 from worldloop.rewards.compose import Rewards
@@ -25,8 +30,10 @@ from worldloop.rollout.agent import Agent
 from worldloop.runs.trackers import check_trackers
 from worldloop.training.distributed.ray_cluster import needs_of
 from worldloop.training.distributed.rpc import torchruns_ranks
-from worldloop.training.memory_estimate import MemoryEstimate
+from worldloop.training.learner import optimizer_class
+from worldloop.training.memory_estimate import USABLE_SHARE, Lengths, MemoryEstimate, settings_that_fit
 from worldloop.training.rl import RlStage
+from worldloop.training.setup import corpus_of, sample_play
 from worldloop.training.sft import SftStage
 from worldloop.training.stage import TrainingStage
 from worldloop.training.task_mix import TaskMix, count_steps, open_task_mix
@@ -35,31 +42,38 @@ log = logging.getLogger(__name__)
 
 STAGE_KINDS: dict[str, type[TrainingStage]] = {"rl": RlStage, "sft": SftStage, "cpt": SftStage}
 _PROBED_TASKS = 200
+_PLAYED_EPISODES = 4
 
 
-def dry_run(recipe: Recipe, ranks: int | None = None) -> dict[str, Any]:
+def dry_run(recipe: Recipe, ranks: int | None = None, gpu_memory: float | None = None) -> dict[str, Any]:
     """Checks a recipe and estimates its memory in bytes, with no weights read and nothing written.
 
-    `ranks` are those that `torchrun` would start. Under it, all but the first return nothing.
+    `ranks` are those that `torchrun` would start. Under it, all but the first return nothing. With `gpu_memory`, in
+    GiB, the estimate is for a GPU, and says whether the recipe fits there or else which settings would.
     """
-    cluster, kind, (rank, started) = recipe.cluster, device_kind(recipe.model.device), torchruns_ranks()
+    cluster, (rank, started) = recipe.cluster, torchruns_ranks()
     if rank:
         return {}
     if ranks := ranks or (started if started > 1 else None):
         cluster.check_torchrun(ranks)
-    if kind not in ("cpu", "cuda"):
+    if (kind := device_kind(recipe.model.device)) not in ("cpu", "cuda"):
         raise UsageError(f'there is no device "{recipe.model.device}"; use auto, cpu or cuda')
-    check_parts(recipe)
-    inner = dry_run(recipe.inner(), ranks) if recipe.world_model else None
+    if gpu_memory:
+        recipe, kind = with_overrides(recipe, ["model.device=cuda"]), "cuda"
+    check_parts(recipe, learners := ranks or cluster.learners or 1)
+    inner = dry_run(recipe.inner(), ranks, gpu_memory) if recipe.world_model else None
     with tempfile.TemporaryDirectory() as scratch:
-        has_table = asyncio.run(_check_environments(recipe, Path(scratch)))
+        has_table, episodes = asyncio.run(_check_environments(recipe, Path(scratch)))
         if folder := Path(scratch, NANO) if recipe.model.name == NANO else None:
-            build_nano(folder, [], recipe.model.nano, recipe.seed)  # its vocabulary would take play to learn
+            build_nano(folder, corpus_of(episodes), recipe.model.nano, recipe.seed)
         policy = load_on_meta(recipe.model, recipe.memory, folder)
         if has_table and not folder:
             asyncio.run(_check_tables(recipe, Path(scratch), policy))
-    estimate = MemoryEstimate(recipe, policy, kind, ranks or cluster.learners or 1)
-    devices = {"learner": estimate.learner(), "worker": estimate.worker()}
+        with processor_errors():
+            lengths = Lengths.of(episodes, Agent.from_settings(recipe.agent), policy)
+        lengths = lengths if lengths.sequence else Lengths(recipe.agent.max_context or 0)
+        estimate = MemoryEstimate(recipe, policy, kind, learners, lengths)
+        verdict = {"verdict": _verdict(estimate, gpu_memory, folder)} if gpu_memory else {}
     return {
         "device": kind,
         "dtype": str(policy.dtype).removeprefix("torch."),
@@ -68,21 +82,54 @@ def dry_run(recipe: Recipe, ranks: int | None = None) -> dict[str, Any]:
         "learners": estimate.ranks,
         "workers": cluster.workers,
         "ray": needs_of(recipe, {"GPU": 1} if kind == "cuda" else {}) if cluster.uses_ray else None,
-        "memory": {role: parts | {"total": sum(parts.values())} for role, parts in devices.items() if parts},
+        "episodes_played": len(episodes),
+        "longest_sequence": estimate.longest,
+        "loading": estimate.loading,
+        "memory": _by_role(estimate),
+        **verdict,
     } | ({"world_model": inner} if inner else {})
 
 
-async def _check_environments(recipe: Recipe, folder: Path) -> bool:
-    """Returns whether one is a table. Those that may need the run's recording or world model are only looked up."""
+def _by_role(estimate: MemoryEstimate) -> dict[str, dict[str, int]]:
+    devices = {"learner": estimate.learner(), "worker": estimate.worker()}
+    return {role: parts | {"total": sum(parts.values())} for role, parts in devices.items() if parts}
+
+
+def _verdict(estimate: MemoryEstimate, gibibytes: float, folder: Path | None) -> dict[str, Any]:
+    usable, policies = int(gibibytes * 2**30 * USABLE_SHARE), {}
+
+    def needed(recipe: Recipe) -> int:
+        if (key := (str(recipe.model.lora), recipe.model.freeze_vision)) not in policies:
+            policies[key] = load_on_meta(recipe.model.model_copy(update={"processor": {}}), recipe.memory, folder)
+        changed = replace(estimate, recipe=recipe, policy=policies[key])
+        return max(parts["total"] for parts in _by_role(changed).values())
+
+    recipe = estimate.recipe
+    policies[str(recipe.model.lora), recipe.model.freeze_vision] = estimate.policy
+    verdict = {"gpu_memory": gibibytes, "usable": usable, "needed": needed(recipe), "fits": needed(recipe) <= usable}
+    if verdict["fits"]:
+        return verdict | {"settings": []}
+    settings = settings_that_fit(recipe, estimate.ranks, estimate.longest, lambda other: needed(other) <= usable)
+    return verdict | {"settings": settings}
+
+
+async def _check_environments(recipe: Recipe, folder: Path) -> tuple[bool, list[Episode]]:
+    """Returns whether one is a table, and a few scripted episodes of each.
+
+    Those that may need the run's recording or world model are only looked up.
+    """
     if not recipe.record and not recipe.world_model:
         async with EnvPool(folder) as pool:
             await count_steps(recipe, task_mix := await open_checked_tasks(recipe, pool))
-        return any(tasks.content_digest for tasks in (*task_mix.trained, *task_mix.scored))
+            agent = Agent.from_settings(recipe.agent)
+            played = [await sample_play(agent, tasks, pool, _PLAYED_EPISODES) for tasks in task_mix.trained]
+        has_table = any(tasks.content_digest for tasks in (*task_mix.trained, *task_mix.scored))
+        return has_table, [episode for episodes in played for episode in episodes]
     staged = [spec for stage in recipe.stages for spec in recipe.stage_specs(stage)]
     recorded = [recipe.record.env.spec()] if recipe.record else []
     for spec in (*recipe.env_specs(), *recipe.test_specs(), *staged, *recorded):
         env_class(spec.name, spec.options)
-    return False
+    return False, []
 
 
 async def _check_tables(recipe: Recipe, folder: Path, policy: PolicyModel) -> None:
@@ -92,12 +139,18 @@ async def _check_tables(recipe: Recipe, folder: Path, policy: PolicyModel) -> No
             await check_rows(tasks, Agent.from_settings(recipe.agent), pool, policy)
 
 
-def check_parts(recipe: Recipe) -> None:
+def check_parts(recipe: Recipe, ranks: int = 1) -> None:
     """Loads all that a recipe names, so that a missing file or extra shows before the first stage."""
     Rewards(recipe.rewards, training=True)
     check_trackers(recipe.logging)
+    check_installed(recipe)
+    if recipe.model.quantization:
+        import_extra("bitsandbytes", "bitsandbytes")
     for stage in recipe.stages:
         STAGE_KINDS[stage.kind].check(stage)
+        if stage.optimizer == "adamw_8bit" and ranks > 1:
+            raise UsageError("adamw_8bit cannot be sharded over ranks, which share AdamW's state out; use adamw")
+        optimizer_class(stage)
         if stage.loss:
             custom_loss(stage.loss)
 

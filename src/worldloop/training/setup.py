@@ -2,17 +2,20 @@
 
 import json
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import asdict
 from pathlib import Path
+
+import torch
 
 from worldloop.checkpoints import restore_policy
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Tasks, draw
 from worldloop.episode import Episode, Observation
-from worldloop.errors import EnvError
+from worldloop.errors import EnvError, UsageError
 from worldloop.inference.loading import load_policy
+from worldloop.inference.vllm_process import address, serve_arguments, serving
 from worldloop.models.loading import compute_type, device_kind
 from worldloop.models.nano import build_nano
 from worldloop.models.policy_model import PolicyModel
@@ -27,11 +30,15 @@ from worldloop.runs.watcher import Watcher
 from worldloop.training.collector import Collector
 from worldloop.training.distributed.rpc import Ranks
 from worldloop.training.learner import Learner
+from worldloop.training.memory_estimate import MemoryEstimate
 from worldloop.training.rollout_worker import RolloutBackend, open_rollout_worker
 from worldloop.training.task_mix import TaskMix
 from worldloop.worldmodel.recording import record_into
 
 log = logging.getLogger(__name__)
+
+_FOR_SAMPLING = ("packed_weights", "episode_cache", "decode_kernel")
+_UNCLAIMED_SHARE = 0.1  # of a GPU's memory: CUDA's own in two processes, and what vLLM takes beyond its share
 
 
 async def ensure_recording(settings: RecordSettings, seed: int, run: RunFolder, watcher: Watcher) -> None:
@@ -52,11 +59,10 @@ async def ensure_nano(recipe: Recipe, task_mix: TaskMix, run: RunFolder) -> None
     if recipe.model.name == NANO and not run.checkpoints():
         agent, mix, pool = Agent.from_settings(recipe.agent), task_mix.trained, task_mix.pool
         episodes = [
-            episode for tasks in mix for episode in await _sample_play(agent, tasks, pool, recipe.model.nano.corpus)
+            episode for tasks in mix for episode in await sample_play(agent, tasks, pool, recipe.model.nano.corpus)
         ]
-        corpus = [content for episode in episodes for content in _contents(episode)]
         with atomically(run.initial_model) as partial:
-            build_nano(partial, corpus, recipe.model.nano, recipe.seed)
+            build_nano(partial, corpus_of(episodes), recipe.model.nano, recipe.seed)
             write_checksums(partial)
 
 
@@ -86,13 +92,19 @@ def initial_folder(recipe: Recipe, run: RunFolder) -> Path | None:
     return run.initial_model if recipe.model.name == NANO else None
 
 
-async def load_initial_policy(recipe: Recipe, run: RunFolder) -> PolicyModel:
-    """The model as it was before the first step."""
+async def load_initial_policy(recipe: Recipe, run: RunFolder, mapped: bool = False) -> PolicyModel:
+    """The model as it was before the first step. The weights of a `mapped` one stay in their files."""
     settings, folder = _model_settings(recipe, run), initial_folder(recipe, run)
-    if recipe.cluster.vllm:  # whose servers read the weights under their own names
-        settings = settings.model_copy(update={"without": [*settings.without, "compact_tower"]})
-    max_context = recipe.agent.max_context
-    return await load_policy(settings, recipe.memory, folder=folder, seed=recipe.seed, max_context=max_context)
+    if mapped or recipe.cluster.uses_vllm:  # It does not sample, and others read its weights under their own names.
+        settings = settings.model_copy(update={"without": [*settings.without, "compact_tower", *_FOR_SAMPLING]})
+    return await load_policy(
+        settings,
+        recipe.memory,
+        folder=folder,
+        seed=recipe.seed,
+        max_context=recipe.agent.max_context,
+        scratch=run.path if mapped else None,
+    )
 
 
 async def load_latest_policy(recipe: Recipe, run: RunFolder) -> PolicyModel:
@@ -103,13 +115,18 @@ async def load_latest_policy(recipe: Recipe, run: RunFolder) -> PolicyModel:
     return policy
 
 
-async def _sample_play(agent: Agent, tasks: Tasks, pool: EnvPool, count: int) -> list[Episode]:
-    """Training episodes for nano's vocabulary, from whichever scripted actors the environment allows."""
+async def sample_play(agent: Agent, tasks: Tasks, pool: EnvPool, count: int) -> list[Episode]:
+    """Training episodes from whichever scripted actors the environment allows."""
     drawn = await draw([tasks], 0, 0, count, 1)
     episodes = await play(Scripted(0.5), drawn, agent, pool, concurrency=32)
     if not any(episode.instructions for episode in episodes):
         raise EnvError(episodes[0].error)
     return episodes
+
+
+def corpus_of(episodes: Sequence[Episode]) -> list[Observation]:
+    """All that was seen and written, for nano's vocabulary."""
+    return [content for episode in episodes for content in _contents(episode)]
 
 
 def _contents(episode: Episode) -> list[Observation]:
@@ -133,14 +150,21 @@ async def open_processes(
             from worldloop.training.distributed.ray_workers import RayWorkers
 
             workers = await stack.enter_async_context(aclosing(RayWorkers(recipe, run)))
+        learner: Learner
         if ranks:
-            from worldloop.training.distributed.learner_group import LeadLearner, RankRollouts, followers_opened
+            from worldloop.training.distributed import learner_group
 
-            stack.enter_context(followers_opened(ranks, recipe, run))
-        policy = await load_latest_policy(recipe, run)
+            stack.enter_context(learner_group.followers_opened(ranks, recipe, run))
+            learner = await learner_group.open_sharded(learner_group.LeadLearner, recipe, run, ranks)
+        else:
+            learner = Learner(await load_latest_policy(recipe, run), recipe.memory.train_tokens)
+        policy = learner.policy
+        if recipe.cluster.start_vllm:
+            urls = [await stack.enter_async_context(_own_vllm(recipe, run, policy))]
+            recipe = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"vllm": urls})})
         local = await stack.enter_async_context(open_rollout_worker(recipe, run, policy, task_mix.pool))
         local.reuse(task_mix.trained)
-        backend: RolloutBackend = RankRollouts(ranks, local) if ranks else local
+        backend: RolloutBackend = learner_group.RankRollouts(ranks, local) if ranks else local
         if recipe.cluster.vllm:
             from worldloop.inference.vllm import VllmWeightSync
 
@@ -148,5 +172,24 @@ async def open_processes(
             await weight_sync.check(policy)
         if workers:
             backend = await workers.serving(policy)
-        learner = LeadLearner(policy, recipe, ranks) if ranks else Learner(policy, recipe.memory.train_tokens)
         yield Collector(backend, local, learner, weight_sync)
+
+
+@asynccontextmanager
+async def _own_vllm(recipe: Recipe, run: RunFolder, policy: PolicyModel) -> AsyncIterator[str]:
+    """Runs vLLM in the memory that the learner does not keep between updates, and gives its address."""
+    share = 1 - _UNCLAIMED_SHARE
+    if policy.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(policy.device)
+        to_come = MemoryEstimate(recipe, policy, "cuda", 1).between_updates() - torch.cuda.memory_allocated(
+            policy.device
+        )
+        share = (free - max(to_come, 0)) / total - _UNCLAIMED_SHARE
+    if share < _UNCLAIMED_SHARE:
+        raise UsageError("the learner leaves no GPU memory for vLLM; use model.lora, or set cluster.start_vllm=false")
+    dtype, context = str(policy.dtype).removeprefix("torch."), policy.context_limit(recipe.agent.max_context)
+    arguments = serve_arguments(recipe, dtype, context, share, policy.renderer.sees and not policy.images.frozen)
+    log.info("starting vLLM, whose log is %s", log_file := run.path / "vllm.log")
+    async with serving(recipe, arguments, policy.device.index, log_file) as port:
+        yield address(port)

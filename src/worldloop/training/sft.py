@@ -1,5 +1,6 @@
 """The supervised stage: it imitates demonstrations, a teacher's best episodes, trajectories or documents."""
 
+import bisect
 import itertools
 import logging
 import random
@@ -17,6 +18,7 @@ from worldloop.episode import Ending, Episode, Observation, Reply, TokenTrace, T
 from worldloop.errors import NEW_RUN, PromptError, UsageError
 from worldloop.model_loader import open_actor
 from worldloop.models.renderer import ChatRenderer, processor_errors
+from worldloop.reasoning.strategies import STATEMENT_FIELDS
 from worldloop.recipes.schema import Stage
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import Actor
@@ -88,7 +90,9 @@ class SftStage(TrainingStage):
         has_tables = any(tasks.content_digest for tasks in self.context.task_mix.by_stage[self.index])
         if fitted and step == self.start and not has_tables and not any(episode.turns for episode in fitted):
             raise UsageError(f"no demonstration fits in {self._limit} tokens; raise agent.max_context {NEW_RUN}")
-        return [episode for episode in fitted if traces_of(episode)]
+        learned, share = [episode for episode in fitted if traces_of(episode)], self.settings.state_only_share
+        generator = random.Random(f"state only {self.context.recipe.seed} {step}")
+        return [up_to_state(one, self._renderer) if generator.random() < share else one for one in learned]
 
 
 class NllLoss(Loss):
@@ -164,6 +168,19 @@ def tokenized(episode: Episode, agent: Agent, renderer: ChatRenderer, max_contex
     # A masked turn's ids live on in the contexts of those after it.
     masked = [any(step.masked for step in turn.results) for turn in turns]
     return replace(episode, turns=tuple(_with_trace(t, None) if m else t for t, m in zip(turns, masked, strict=True)))
+
+
+def up_to_state(episode: Episode, renderer: ChatRenderer) -> Episode:
+    """The episode with only the start of its first reply to learn: up to the token after the stated state."""
+    first, *later = episode.turns
+    if not (trace := first.reply.trace):
+        return episode
+    pieces = renderer.pieces(trace.ids)
+    if (end := "".join(pieces).find(f"</{STATEMENT_FIELDS['state']}>")) < 0:
+        return episode
+    count = bisect.bisect_right(list(itertools.accumulate(map(len, pieces))), end) + 1
+    start = TokenTrace(trace.context, trace.ids[:count], trace.logprobs[:count])
+    return replace(episode, turns=(_with_trace(first, start), *(_with_trace(turn, None) for turn in later)))
 
 
 def _with_trace(turn: Turn, trace: TokenTrace | None) -> Turn:

@@ -3,9 +3,14 @@
 Arguments: a folder, with the tiny models in `models`, and the type of device.
 """
 
+import ctypes
+import gc
 import json
 import os
+import re
 import sys
+import threading
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,11 +19,14 @@ import torch
 from tests.games import as_episodes, converse, credit, gradient, learner, sampler
 from tests.quick_runs import LOTTERY, quick
 from tests.tiny_models import load
+from tests.vllm_server import Vllm, serving
 from worldloop import UsageError, train
-from worldloop.episode import Tokens
+from worldloop.episode import Message, Observation, Reply, Tokens
+from worldloop.models.loading import export
 from worldloop.models.logprobs import Sample
 from worldloop.models.policy_model import local
 from worldloop.recipes.schema import MemorySettings
+from worldloop.training.batch import make_batch
 from worldloop.training.distributed.fsdp import ShardedLearner, partition_batch
 from worldloop.training.distributed.rpc import join, join_torchrun
 
@@ -43,10 +51,28 @@ CASES = {
     "episodes that lie on two ranks, under GSPO": {"model": "nano", "algorithm": "gspo", "apart": True},
     "unequal numbers of micro-batches": {"model": "nano", "algorithm": "dr_grpo", "tokens": 64},
     "tied weights": {"model": "gpt2", "algorithm": "grpo"},
+    "a frozen tower, from mapped weights": {"model": "qwen2_5_vl", "algorithm": PPO, "mapped": True},
+    "LoRA and a second model, from mapped weights": {
+        "model": "llama",
+        "settings": {"lora": {"rank": 3}, "memory": MemorySettings(activation_checkpointing=True)},
+        "algorithm": PPO | {"critic": "model"},
+        "mapped": True,
+    },
+    "LoRA in bfloat16, from mapped weights": {
+        "model": "nano",
+        "settings": {"lora": {"rank": 4}, "dtype": "bfloat16", "freeze_vision": True},
+        "mapped": True,
+    },
     "a copy on each rank": {"model": "nano", "shard_over": 1},
     "bfloat16": {"model": "nano", "settings": {"dtype": "bfloat16"}, "algorithm": PPO},
 }
 RUN = (*LOTTERY, "stages.sft.lr=1e-3", "stages.rl.algorithm={kl: 0.01, kl_target: 0.1, critic: model}")
+
+
+def served(folder, url, *more):
+    settings = [f"model.name={folder / 'models/qwen2_5_vl'}", "model.device=cpu", f"cluster.vllm=[{url}]"]
+    settings += ["stages.sft.steps=1", "stages.rl={kind: rl, steps: 3, tasks: 2, lr: 1e-3, algorithm: {kl: 0.01}}"]
+    return quick(*LOTTERY, *settings, "evaluation={episodes: 2, greedy: false, every: 0, controls: false}", *more)
 
 
 def episodes_for(network, second, apart):
@@ -78,12 +104,12 @@ def shift(trainer):
         local(parameter).add_(rows.to(trainer.policy.device))
 
 
-def compare(
-    folder, ranks, model, settings=None, algorithm=None, second=None, tokens=4096, apart=False, shard_over=None
-):
-    network = load(folder / "models" / model, **{"device": ranks.kind, "dtype": "float32", **(settings or {})})
-    recipe = quick(f"cluster.shard_over={shard_over or ranks.size}")
-    sharded = learner(network, made=ShardedLearner(network.clone(), recipe, ranks), algorithm=algorithm or {})
+def compare(folder, ranks, model, settings=None, algorithm=None, second=None, tokens=4096, apart=False, **ranks_own):
+    settings = {"device": ranks.kind, "dtype": "float32", **(settings or {})}
+    network = load(folder / "models" / model, **settings)
+    recipe = quick(f"cluster.shard_over={ranks_own.get('shard_over') or ranks.size}")
+    whole = load(folder / "models" / model, scratch=folder, **settings) if ranks_own.get("mapped") else network.clone()
+    sharded = learner(network, made=ShardedLearner(whole, recipe, ranks), algorithm=algorithm or {})
     alone, episodes = learner(network, algorithm=algorithm or {}), episodes_for(network, second, apart)
     shift(alone), shift(sharded)
     batch = credit(episodes, alone)
@@ -103,12 +129,54 @@ def compare(
     }
 
 
+@contextmanager
+def peak_memory():
+    """Gives a list that ends up with the most that the process has allocated meanwhile. Mapped files are left out."""
+    gc.collect()
+    ctypes.CDLL(None).mallopt(-3, 2**16)  # From this size on, memory that is freed goes back to the system at once.
+    done, sizes, peak = threading.Event(), [], []
+
+    def sample():
+        while not sizes or not done.wait(0.002):
+            sizes.append(1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]))
+
+    (thread := threading.Thread(target=sample, daemon=True)).start()
+    yield peak
+    done.set()
+    thread.join()
+    peak.append(max(sizes) - sizes[0])
+
+
+def share_held(folder, ranks, model, lora):
+    """The most of a model's float32 weights that this rank holds, from loading it to exporting it."""
+    settings = {"lora": {"rank": 2}} if lora else {}
+    with peak_memory() as peak:
+        whole = load(folder / "models" / model, scratch=folder, without=["packed_weights", "kept_memory"], **settings)
+        sharded = learner(whole, made=ShardedLearner(whole, quick("cluster.workers=1"), ranks), kind="sft")
+        trace = whole.renderer.demonstration([Message("user", Observation("Hi"))], "Yes")
+        batch = make_batch(as_episodes([[Reply("Yes", trace=trace)]] * 2))
+        if lora:  # Otherwise a rank's gradients and optimiser state alone are larger than the model.
+            sharded.update(hand_of(batch, ranks, None), 0)
+        sharded.gather()
+        if not ranks.rank:
+            export(whole, folder / f"exported {lora}")
+    return peak[0] / sum(4 * weight.numel() for weight in whole.model.parameters())
+
+
 def main(folder, kind):
     size = int(os.environ["WORLD_SIZE"])
     ranks = join_torchrun(quick(f"model.device={kind}")) if size > 1 else join(kind, 120, on_one_machine=True)
+    if size > 1 and kind == "cpu":
+        share_held(folder, ranks, "llama", True)  # so that imports do not count
+        held = [share_held(folder, ranks, "deep", lora) for lora in (True, False)]
+        (folder / f"held {ranks.rank}.json").write_text(json.dumps(held))
     results = {name: compare(folder, ranks, **case) for name, case in CASES.items()}
     if not ranks.rank:
         (folder / "gradients.json").write_text(json.dumps(results))
+    if size > 1 and kind == "cpu":
+        with serving(Vllm(folder / "models/qwen2_5_vl")) as url:  # Only the first rank's address is used.
+            for steps in (2, 3):
+                train(served(folder, url, f"stages.rl.steps={steps}"), folder / "served")
     if size > 1:
         train(quick(*RUN, "stages.rl.steps=2"), folder / "begun on two")
         train(quick(*RUN), folder / "begun on one")

@@ -12,19 +12,23 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from tests.quick_runs import quick
+from tests.tiny_models import load
 from tests.training.distributed.on_ranks import CASES, RUN
 from worldloop import UsageError, evaluate, train
 from worldloop.checkpoints import load_tensors
+from worldloop.envs.frozenlake import FrozenLake
+from worldloop.episode import ImageSpan, Tokens
 from worldloop.runs.folder import RunFolder
 from worldloop.training.distributed.fsdp import owners
 from worldloop.training.distributed.learner_group import _CLOSE, _OPEN, follow
-from worldloop.training.distributed.rpc import DISMISS
+from worldloop.training.distributed.rpc import DISMISS, _Images
 
 
 def torchrun(folder, tiny_folder, ranks, kind):
-    for name in {case["model"] for case in CASES.values()}:
+    for name in {case["model"] for case in CASES.values()} | ({"deep"} if ranks > 1 else set()):
         shutil.copytree(tiny_folder(name), folder / "models" / name)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
     launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
@@ -49,9 +53,40 @@ def folder(tmp_path_factory, tiny_folder):
 def test_two_ranks_give_the_gradient_of_one_process(folder, case, record_property):
     found = json.loads((folder / "gradients.json").read_text())[case]
     record_property("gradient", found["gradient"])
-    assert found["gradient"] < (0.1 if case == "bfloat16" else 1e-5)
-    assert max(found["forward"], found["metrics"]) < (0.1 if case == "bfloat16" else 1e-4)
+    assert found["gradient"] < (0.1 if "bfloat16" in case else 1e-5)
+    assert max(found["forward"], found["metrics"]) < (0.1 if "bfloat16" in case else 1e-4)
     assert found["held"] == 1 if case == "a copy on each rank" else 0.5 <= found["held"] < 0.6
+
+
+def test_no_rank_ever_holds_the_whole_model(folder, record_property):
+    held = [json.loads((folder / f"held {rank}.json").read_text()) for rank in range(2)]
+    record_property("share_of_the_model", held)
+    assert all(0.4 < share < 0.9 for shares in held for share in shares)
+    source, exported = (load_file(folder / name / "model.safetensors") for name in ("models/deep", "exported False"))
+    torch.testing.assert_close(exported, {name: weight.float() for name, weight in source.items()}, rtol=0, atol=0)
+
+
+def test_ranks_that_map_the_model_resume_and_serve_the_weights_of_each_step(folder):
+    run = RunFolder(folder / "served")
+    rows = [row for row in run.metrics() if row["stage"] == "rl" and row["kind"] == "train"]
+    assert len(rows) == 3 and all(row["parity_gap"] < 1e-4 and row["grad_norm"] > 0 for row in rows)
+    torch.testing.assert_close(
+        load(run.model).trainable(), dict(load_tensors(run.checkpoint(4) / "policy.safetensors"))
+    )
+    # The second rank gets one or two images of noise, 64 by 64, for the values, the reference and the update.
+    assert all(0 < row["image_bytes_sent"] < 2 * 1.01 * 64 * 64 * 3 for row in rows)
+
+
+def test_an_image_goes_to_a_rank_once_in_a_step_and_compressed():
+    image = FrozenLake().reset(0).images[0]
+    image.info["from"] = "a table"
+    tokens, sender, receiver = Tokens((1, 2), (ImageSpan(image, 7, 2),)), _Images(), _Images()
+    first, again, to_another = (sender.dumps(tokens, rank) for rank in (1, 1, 2))
+    sender.begin(1)
+    assert len(again) < 200 < len(first) == len(to_another) == len(sender.dumps(tokens, 1)) < len(image.tobytes()) / 5
+    for message in (first, again):
+        (span,) = (received := receiver.loads(message)).image_spans
+        assert received == tokens and (span.image.tobytes(), span.image.info) == (image.tobytes(), image.info)
 
 
 def state_of(checkpoint):
@@ -132,4 +167,4 @@ def test_fsdp_on_the_device_gives_the_gradient_of_one_process(tmp_path, tiny_fol
     record_property("ranks", ranks)
     record_property("gradient", {case: found["gradient"] for case, found in cases.items()})
     for case, found in cases.items():
-        assert found["gradient"] < (0.1 if case == "bfloat16" else 1e-3), case
+        assert found["gradient"] < (0.1 if "bfloat16" in case else 1e-3), case

@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -43,6 +44,12 @@ class ApiModel:
         return self._cache.usage().get(self._source.name, Usage())
 
     async def generate(self, request: Request) -> Reply:
+        """Stop strings are applied here, since a server leaves them out and does not say which one it met."""
+        reply = await self._reply(request)
+        ends = [reply.text.index(stop) + len(stop) for stop in request.sampling.stop if stop in reply.text]
+        return replace(reply, text=reply.text[: min(ends)], cut=False) if ends else reply
+
+    async def _reply(self, request: Request) -> Reply:
         source, body = self._source, request_body(request)
         key = hashlib.sha256(json.dumps([source.name, body, source.extra_body], sort_keys=True).encode()).hexdigest()
         async with self._askers.setdefault(key, asyncio.Lock()):  # equal requests wait for the first one's reply

@@ -1,6 +1,7 @@
-"""The learner's trainable weights, gradients and optimiser state, split by rows over ranks with FSDP2.
+"""The learner's weights, gradients and optimiser state, split by rows over ranks with FSDP2.
 
-Frozen weights stay whole on each rank, where the policy, the critic and the sampler share them.
+The sharded model is built on `meta`, and each rank then reads its own rows. A rank that also samples needs all the
+weights on its device, so there the frozen ones stay whole, and the policy, the critic and the sampler share them.
 """
 
 import gc
@@ -20,11 +21,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from worldloop.checkpoints import save_tensors, shard_path
+from worldloop.checkpoints import POLICY_FILE, load_tensors, save_tensors, shard_path
 from worldloop.episode import Tokens
 from worldloop.errors import UsageError
 from worldloop.models.logprobs import MicroBatch, Sample, micro_batches
-from worldloop.models.policy_model import PolicyModel
+from worldloop.models.mapped import on_disk
+from worldloop.models.policy_model import PolicyModel, check_fit, local
 from worldloop.recipes.schema import Recipe, Stage
 from worldloop.training.batch import Batch, Objective
 from worldloop.training.distributed.rpc import Ranks
@@ -76,7 +78,7 @@ class _Root(nn.Module):
 
 
 class ShardedLearner(Learner):
-    """One rank's learner, which updates a sharded copy of `whole`. Unless it samples, `whole` stays in CPU RAM.
+    """One rank's learner, which updates a sharded copy of `whole`. Unless it samples, `whole` is memory-mapped.
 
     Every rank makes the same calls of the same layers in the same order, so no prefix is shared between micro-batches.
     """
@@ -87,6 +89,30 @@ class ShardedLearner(Learner):
         super().__init__(policy, recipe.memory.train_tokens)
         self.whole, self.ranks, self._cluster, self.budget.fixed = policy, ranks, recipe.cluster, True
         self._roots: dict[PolicyModel, Any] = {}
+        # The trained weights: whole and from a checkpoint, or this rank's rows from one stage to the next.
+        self._saved: Mapping[str, Tensor] = {}
+        self._carried: Mapping[str, Tensor] = {}
+        self._writable: set[str] = set()
+
+    def start_from(self, checkpoint: Path) -> None:
+        """Takes the trained weights from a checkpoint, one at a time."""
+        self._saved, trained = load_tensors(checkpoint / POLICY_FILE), self.whole.trainable()
+        check_fit(trained, self._saved)
+        for name in trained if self._reads_whole else ():
+            self._set_whole(name, self._saved[name])
+
+    @property
+    def _reads_whole(self) -> bool:
+        return not self.ranks.rank or self._cluster.learners_sample
+
+    def _set_whole(self, name: str, value: Tensor) -> None:
+        weight = self.whole.model.get_parameter(name)
+        # Writing to the checkpoint's own mapping would copy it into memory, and in its lower precision.
+        if self.whole.scratch and not self.whole.adapter and name not in self._writable:
+            weight.data = on_disk(value, torch.float32, self.whole.scratch)
+            self._writable.add(name)
+        else:
+            weight.data.copy_(value)
 
     @cached_property
     def _mesh(self) -> DeviceMesh:
@@ -106,30 +132,38 @@ class ShardedLearner(Learner):
         return None
 
     def begin_stage(self, stage: Stage, objective: Objective) -> None:
-        self.gather(on_every_rank=True)
+        self._carried = self.policy.snapshot() if self._roots else {}
         self._release()
         self.policy, self._roots = self.whole, {}
         gc.collect()  # FSDP's state refers to itself
-        if not self._cluster.learners_sample:
-            for parameter in self.whole.trainable().values():
-                parameter.data = parameter.data.cpu()
-        self.policy = self.whole.clone()
+        self.policy = self.whole.on_meta()
         super().begin_stage(stage, objective)
+        self._carried = {}
 
     @torch.no_grad()
-    def gather(self, on_every_rank: bool = False) -> None:
+    def gather(self) -> None:
         """Brings `whole` up to date, on the ranks that read it."""
-        whole = self.whole.trainable()
         shards: Mapping[str, Any] = self.policy.trainable() if self._roots else {}
         for name, shard in shards.items():
             tensor = shard.full_tensor()
-            if on_every_rank or not self.ranks.rank or self._cluster.learners_sample:
-                whole[name].copy_(tensor)
+            if self._reads_whole:
+                self._set_whole(name, tensor)
 
     def _shard(self) -> None:
         critic = self.critic
+        if critic and critic.is_separate and self.whole.scratch:
+            critic.backbone = self.whole.on_meta()  # Frozen weights that are sharded cannot be shared.
         for model in dict.fromkeys([self.policy, critic.backbone if critic else self.policy]):
+            empty = [name for name, weight in model.model.named_parameters() if weight.is_meta]
             self._roots[model] = self._fully_shard(model, [critic.head] if critic and critic.backbone is model else [])
+            self._roots[model]._apply(lambda x, on=model.device: torch.empty_like(x, device=on) if x.is_meta else x)
+            for name in empty:
+                local(model.model.get_parameter(name)).copy_(self._initial_rows(name))
+
+    def _initial_rows(self, name: str) -> Tensor:
+        if name in self._carried:
+            return self._carried[name]
+        return self._rows(self._saved[name] if name in self._saved else self.whole.model.get_parameter(name).detach())
 
     def _micro_batches(self, samples: Sequence[Sample], max_tokens: int) -> Iterable[MicroBatch]:
         """A rank that has fewer than another fills up with micro-batches that have no loss."""
@@ -167,12 +201,12 @@ class ShardedLearner(Learner):
     def _fully_shard(self, policy: PolicyModel, value_heads: Sequence[nn.Module]) -> Any:
         model, root = policy.model, _Root(policy.model, *value_heads)
         mesh = self._mesh if self._mesh["copy"].size() > 1 else self._shards
-        frozen = {parameter for parameter in model.parameters() if not parameter.requires_grad}
+        shared = {parameter for parameter in model.parameters() if not parameter.is_meta}
         precision = MixedPrecisionPolicy(policy.dtype, torch.float32, cast_forward_inputs=False)
         for head in value_heads:
             fully_shard(head, mesh=mesh)
         for unit in (*policy.decoder_layers, root):
-            fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=frozen)
+            fully_shard(unit, mesh=mesh, mp_policy=precision, ignored_params=shared)
         for unit in (module for module in root.modules() if isinstance(module, FSDPModule)):
             # The loss is weighted over all ranks already, so gradients are summed.
             unit.set_gradient_divide_factor(1.0)

@@ -29,7 +29,7 @@ from worldloop.training.rollout_worker import (
     RolloutWorker,
     open_rollout_worker,
 )
-from worldloop.training.setup import load_latest_policy
+from worldloop.training.setup import load_initial_policy
 
 Result = TypeVar("Result")
 _OPEN, _CLOSE, _ROLL_OUT = "open", "close", "roll out"
@@ -60,7 +60,8 @@ class LeadLearner(ShardedLearner):
 
     def update(self, batch: Batch, step: int) -> dict[str, float]:
         batches = partition_batch(batch, self.stage.minibatch, self.ranks.size)
-        return self._on_all(super().update, [(own, step) for own in batches]) | {"rank_imbalance": imbalance(batches)}
+        metrics = self._on_all(super().update, [(own, step) for own in batches])
+        return metrics | {"rank_imbalance": imbalance(batches), "image_bytes_sent": self.ranks.end_step()}
 
     def save(self, folder: Path) -> None:
         self._on_all(super().save, [(folder.resolve(),)] * self.ranks.size)
@@ -103,6 +104,15 @@ class RankRollouts:
         return result
 
 
+async def open_sharded(kind: type[ShardedLearner], recipe: Recipe, run: RunFolder, ranks: Ranks) -> ShardedLearner:
+    """A rank's learner, with the weights of the last checkpoint. FSDP cannot shard weights that are in 4 bits."""
+    mapped = not recipe.cluster.learners_sample and not recipe.model.quantization
+    learner = kind(await load_initial_policy(recipe, run, mapped), recipe, ranks)
+    for step in run.checkpoints()[-1:]:
+        learner.start_from(run.checkpoint(step))
+    return learner
+
+
 @contextmanager
 def followers_opened(ranks: Ranks, recipe: Recipe, run: RunFolder) -> Iterator[None]:
     """Has the other ranks load the run's model, while the first one does."""
@@ -130,14 +140,13 @@ async def _follow_run(ranks: Ranks, recipe: Recipe, folder: Path) -> None:
     async with AsyncExitStack() as stack:
         try:
             (run := RunFolder(folder)).check_visible("it")
-            policy = await load_latest_policy(recipe, run)
-            worker = await stack.enter_async_context(open_rollout_worker(recipe, run, policy))
+            learner = await open_sharded(ShardedLearner, recipe, run, ranks)
+            worker = await stack.enter_async_context(open_rollout_worker(recipe, run, learner.whole))
         except (UsageError, RunError) as error:
             ranks.reply(type(error)(f"{place}: {error}"))
             ranks.recv()
             return
         logging.getLogger(Learner.__module__).disabled = True  # The first rank's warnings are the same.
-        learner = ShardedLearner(policy, recipe, ranks)
         stack.enter_context(uncollected())
         ranks.reply()
         while True:

@@ -134,7 +134,8 @@ class RayWorkers:
             return []
         if self._published is None or self._published[0] != request.version.step:
             dtype = torch.float32 if self._policy.adapter else self._policy.dtype
-            arrays = {name: (dtype, _raw(value.to(dtype))) for name, value in self._policy.trainable().items()}
+            weights = self._policy.trainable()
+            arrays = {name: (dtype, _raw(self._policy.on_cpu(value, dtype))) for name, value in weights.items()}
             self._published = request.version.step, [ray.put(arrays)]
         return self._published[1]
 
@@ -172,7 +173,7 @@ class RayWorkers:
 
 def _raw(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """Ray shares arrays between a machine's processes with no copy, and NumPy has no bfloat16."""
-    return tensor.detach().cpu().flatten().view(torch.uint8).numpy()
+    return tensor.flatten().view(torch.uint8).numpy()
 
 
 def _fate(error: BaseException) -> str:

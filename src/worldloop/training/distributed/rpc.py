@@ -1,9 +1,11 @@
 """The learner's processes. The first one runs the loop, and sends each of the others commands that it answers."""
 
 import atexit
+import io
 import os
 import pickle
 import socket
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -12,7 +14,9 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from PIL import Image
 
+from worldloop.episode import ImageSpan
 from worldloop.errors import RunError, UsageError, first_line
 from worldloop.models.loading import device_kind
 from worldloop.recipes.schema import Recipe
@@ -26,6 +30,57 @@ class LostRank(RunError):
     """What a rank sees when another one has failed."""
 
 
+class _Images:
+    """Pickles commands so that each rank gets each image of a step once, and compressed."""
+
+    def __init__(self) -> None:
+        self.step = self.bytes_sent = 0
+        self._compressed: dict[int, bytes] = {}
+        self._sent: set[tuple[int, int]] = set()
+        self._received: dict[int, ImageSpan] = {}
+
+    def begin(self, step: int) -> None:
+        """Forgets the images of another step."""
+        if step != self.step:
+            self.step, self.bytes_sent, self._compressed, self._sent, self._received = step, 0, {}, set(), {}
+
+    def dumps(self, command: object, rank: int) -> bytes:
+        images = self
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, value: object) -> object:
+                return images._reference(value, rank) if isinstance(value, ImageSpan) else None
+
+        Pickler(file := io.BytesIO()).dump(command)
+        return file.getvalue()
+
+    def loads(self, message: bytes) -> Any:
+        images = self
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, reference: Any) -> ImageSpan:
+                return images._span(*reference)
+
+        return Unpickler(io.BytesIO(message)).load()
+
+    def _reference(self, span: ImageSpan, rank: int) -> tuple[Any, ...]:
+        if (rank, span.digest) in self._sent:
+            return (span.digest,)
+        self._sent.add((rank, span.digest))
+        if span.digest not in self._compressed:
+            self._compressed[span.digest] = zlib.compress(span.image.tobytes(), level=1)
+        image, pixels = span.image, self._compressed[span.digest]
+        self.bytes_sent += len(pixels)
+        return span.digest, span.length, image.mode, image.size, image.info, pixels
+
+    def _span(self, digest: int, *content: Any) -> ImageSpan:
+        if content:
+            length, mode, size, info, pixels = content
+            (image := Image.frombytes(mode, size, zlib.decompress(pixels))).info = info
+            self._received[digest] = ImageSpan(image, digest, length)
+        return self._received[digest]
+
+
 class Ranks:
     """Commands and replies between the ranks. As a context on the first rank, it dismisses the others at the end."""
 
@@ -33,14 +88,21 @@ class Ranks:
         self.rank, self.size, self.kind = dist.get_rank(), dist.get_world_size(), kind
         self._commands: Any = dist.new_group(backend="gloo", timeout=_IDLE)
         self._owing: list[int] = []
+        self._images = _Images()
         self.broken = False
+
+    def end_step(self) -> int:
+        """Lets the ranks forget the step's images. Returns the bytes of those that were sent."""
+        sent = self._images.bytes_sent
+        self._images.begin(self._images.step + 1)
+        return sent
 
     def send(self, name: str, arguments: Sequence[tuple[Any, ...]] = ()) -> None:
         """Sends a command with each rank's own `arguments`, as far as they go, or else with none to all ranks."""
         self.replies()
         for rank, own in enumerate(arguments or [()] * (self.size - 1), start=1):
             with self.in_step(f"learner rank {rank}"):
-                dist.send_object_list([(name, own)], rank, self._commands)
+                dist.send_object_list([self._images.step, self._images.dumps((name, own), rank)], rank, self._commands)
             self._owing.append(rank)
 
     def replies(self) -> list[Any]:
@@ -55,10 +117,11 @@ class Ranks:
         return replies
 
     def recv(self) -> tuple[str, tuple[Any, ...]]:
-        box: list[Any] = [None]
+        box: list[Any] = [None, None]
         with self.in_step("learner rank 0"):
             dist.recv_object_list(box, 0, self._commands)
-        return box[0]
+        self._images.begin(box[0])
+        return self._images.loads(box[1])
 
     def reply(self, result: object = None) -> None:
         with self.in_step("learner rank 0"):

@@ -1,0 +1,102 @@
+"""Starts vLLM on the learner's GPU, and ends it. A process in between sees that vLLM never outlives the run."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from worldloop.envs.child_process import Child, Parent
+from worldloop.errors import UsageError
+from worldloop.recipes.schema import Recipe
+
+_HOST = "127.0.0.1"
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM takes
+_VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1"}
+_POLL_SECONDS = 0.2
+
+
+def check_installed(recipe: Recipe) -> None:
+    if recipe.cluster.start_vllm and not shutil.which(program := os.path.expanduser(recipe.cluster.vllm_program)):  # noqa: PTH111
+        raise UsageError(
+            f"cluster.start_vllm needs the program {program}, which was not found; install vLLM 0.35 in an "
+            "environment of its own, and set cluster.vllm_program to that environment's bin/vllm"
+        )
+
+
+def serve_arguments(recipe: Recipe, dtype: str, context: int, memory_share: float, trains_tower: bool) -> list[str]:
+    """The arguments of `vllm serve` for the recipe's model, but for its address."""
+    model = recipe.model
+    arguments = [model.name, "--enable-sleep-mode", "--enable-scale-out", "--logprobs-mode", "processed_logprobs"]
+    arguments += ["--generation-config", "vllm", "--dtype", dtype, "--max-model-len", str(context)]
+    arguments += ["--gpu-memory-utilization", f"{memory_share:.2f}"]
+    if model.processor:
+        arguments += ["--mm-processor-kwargs", json.dumps(model.processor)]
+    if model.revision:
+        arguments += ["--revision", model.revision]
+    if model.trust_remote_code:
+        arguments += ["--trust-remote-code"]
+    if model.lora:
+        rank = next((rank for rank in _LORA_RANKS if rank >= model.lora.rank), model.lora.rank)
+        arguments += ["--enable-lora", "--max-lora-rank", str(rank), *["--enable-tower-connector-lora"] * trains_tower]
+    return [*arguments, *recipe.cluster.vllm_arguments]
+
+
+@asynccontextmanager
+async def serving(recipe: Recipe, arguments: Sequence[str], gpu: int | None, log_file: Path) -> AsyncIterator[int]:
+    """Runs vLLM on loopback and on the GPU of that number. Gives its port once it listens there."""
+    with socket.create_server((_HOST, 0)) as reserved:
+        port = reserved.getsockname()[1]
+    variables = dict(_VARIABLES)
+    if gpu is not None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
+    program = os.path.expanduser(recipe.cluster.vllm_program)  # noqa: PTH111
+    command = [program, "serve", *arguments, "--host", _HOST, "--port", str(port)]
+    child, deadline = await Child.start(__name__), time.monotonic() + recipe.cluster.timeout
+    try:
+        await child.ask(json.dumps([command, variables, str(log_file.resolve())]).encode())
+        while not await _answers(port):
+            if (code := json.loads(await child.ask(b"?"))) is not None:
+                raise UsageError(
+                    f"vLLM exited with code {code} as it started; {log_file} says why. If it lacks memory, "
+                    "lower agent.max_context, or give it --gpu-memory-utilization in cluster.vllm_arguments"
+                )
+            if time.monotonic() > deadline:
+                raise UsageError(f"vLLM did not start within cluster.timeout; see {log_file}")
+            await asyncio.sleep(_POLL_SECONDS)
+        yield port
+    finally:
+        await child.stop()
+
+
+def address(port: int) -> str:
+    return f"http://{_HOST}:{port}"
+
+
+async def _answers(port: int) -> bool:
+    """vLLM binds its port at once, and listens on it only when its model is ready."""
+    try:
+        _, writer = await asyncio.open_connection(_HOST, port)
+    except OSError:
+        return False
+    writer.close()
+    return True
+
+
+def main() -> None:
+    """Runs the command of the first request, and answers each later one with its exit code so far."""
+    parent = Parent()
+    command, variables, log_file = json.loads(parent.receive() or "")
+    with Path(log_file).open("wb") as log:
+        server = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
+    parent.answer(b"null")
+    while parent.receive():
+        parent.answer(json.dumps(server.poll()).encode())
+    server.terminate()
+    server.wait()
