@@ -57,7 +57,7 @@ def test_a_model_that_ignores_its_images_is_refused(tiny_folder, tmp_path, fast)
     ],
 )
 def test_images_below_smolvlms_own_size_get_a_warning(caplog, arguments, warns):
-    warn_of_small_images(SMOLVLM, transformers.AutoConfig.from_pretrained(SMOLVLM), arguments)
+    warn_of_small_images(transformers.AutoConfig.from_pretrained(SMOLVLM), arguments, {})
     assert ("down to 256 px, and the model's own size is 512" in caplog.text) == warns == bool(caplog.text)
 
 

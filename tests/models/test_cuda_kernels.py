@@ -1,5 +1,6 @@
 """The GPU's attention kernels against the reference, as far as a CPU can run them."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -80,7 +81,7 @@ def test_memory_for_attention_grows_linearly(use_flash, window, record_property)
     lengths = [2048, 4096, 8192, 16384, 32768]
     each = [kept_bytes([QueryChunk(n, np.arange(n))], use_flash, window) / n for n in lengths]
     record_property("bytes_per_token", each)
-    assert min(each) > 4 * 8 * 4 and max(each) <= 1.05 * each[0]
+    assert min(each) > 4 * 8 * 4 and all(longer <= 1.01 * shorter for shorter, longer in itertools.pairwise(each))
 
 
 def test_many_replies_to_one_long_prompt_do_not_each_keep_its_keys():

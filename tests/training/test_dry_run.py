@@ -113,6 +113,13 @@ def test_ranks_that_do_not_sample_share_frozen_weights_out_and_load_a_layer_at_a
     assert served["loading"] < frozen / 5 and frozen < sampling["loading"]
 
 
+def test_a_vllm_on_the_same_gpu_counts_and_need_not_be_installed(seven_billion):
+    settings = [seven_billion, "model.lora.rank=16", "memory.activation_checkpointing=true"]
+    alone, shared = (dry_run(quick(*settings, f"cluster.start_vllm={on}"), gpu_memory=24) for on in ("false", "true"))
+    assert alone["verdict"]["fits"] and not shared["verdict"]["fits"]
+    assert shared["memory"]["learner"]["vLLM"] > shared["memory"]["learner"]["frozen weights"]
+
+
 def test_the_estimate_of_four_bit_weights_is_what_bitsandbytes_holds(tiny_folder):
     recipe = quick(
         f"model={{name: {tiny_folder('qwen2')}, device: cpu, lora: {{rank: 2}}, quantization: 4bit}}",

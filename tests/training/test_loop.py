@@ -183,6 +183,9 @@ def test_a_share_of_the_demonstrations_is_learned_only_up_to_the_stated_state(tm
     train(quick(stage, "agent={strategy: world_modeling, max_tokens: 4}"), tmp_path)
     starts = [replies for replies in learned if "<answer>" not in replies[0]]
     assert len(learned) == 40 and 10 < len(starts) < 30
-    assert all(re.fullmatch(r"<think><observation>[^<]*goal: [a-z ]+</observation>", "".join(one)) for one in starts)
+    for (reply,) in starts:
+        assert re.fullmatch(r"\s*<think><observation>[^<]*(goal|target): [a-z ]+</observation>(<reasoning>)?", reply), (
+            reply
+        )
     with pytest.raises(UsageError, match="state_only_share needs a stated state"):
         quick(stage, "agent.strategy=no_think")

@@ -128,9 +128,9 @@ def print_estimate(estimate: Mapping[str, Any]) -> None:
         f"The recipe is valid. It trains {estimate['trained_parameters']:,} of {estimate['parameters']:,} parameters, "
         f"in {estimate['dtype']} on {estimate['device']}."
     )
-    if estimate["episodes_played"]:
+    if played := estimate["episodes_played"]:
         output.print(
-            f"By {estimate['episodes_played']} episodes, a sequence has up to {estimate['longest_sequence']:,} tokens."
+            f"It played {played} episodes, and expects up to {estimate['longest_sequence']:,} tokens in a sequence."
         )
     else:
         output.print("No episode can be played yet, so long sequences count only if agent.max_context is set.")
@@ -144,7 +144,7 @@ def print_estimate(estimate: Mapping[str, Any]) -> None:
     if verdict := estimate.get("verdict"):
         output.print(
             f"\nIt {'fits' if verdict['fits'] else 'does not fit'} on a GPU of {verdict['gpu_memory']:g} GiB: it needs "
-            f"about {verdict['needed'] / 2**30:.1f} of the {verdict['usable'] / 2**30:.1f} GiB that can be used."
+            f"about {verdict['needed'] / 1e6:,.0f} MB, and {verdict['usable'] / 1e6:,.0f} MB can be used."
         )
         if verdict["settings"]:
             output.print(f"It would fit with: {' '.join(verdict['settings'])}", soft_wrap=True)

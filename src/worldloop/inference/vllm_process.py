@@ -4,28 +4,32 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from worldloop.envs.child_process import Child, Parent
+from worldloop.envs.child_process import Child, ChildDied, Parent
 from worldloop.errors import UsageError
-from worldloop.recipes.schema import Recipe
+from worldloop.recipes.schema import NANO, Recipe
 
 _HOST = "127.0.0.1"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM takes
 _VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1"}
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _EXIT_SECONDS = 0.2, 1.5
+_CANNOT_RUN = 127  # as a shell exits
 
 
-def check_installed(recipe: Recipe) -> None:
+def check_can_start(recipe: Recipe) -> None:
+    if recipe.cluster.start_vllm and recipe.model.name == NANO:
+        raise UsageError("vLLM cannot serve nano; name a pretrained model, or set cluster.start_vllm=false")
     if recipe.cluster.start_vllm and not shutil.which(program := os.path.expanduser(recipe.cluster.vllm_program)):  # noqa: PTH111
         raise UsageError(
-            f"cluster.start_vllm needs the program {program}, which was not found; install vLLM 0.35 in an "
-            "environment of its own, and set cluster.vllm_program to that environment's bin/vllm"
+            f"cluster.start_vllm needs the program {program}, which is missing or not executable; install vLLM 0.35 "
+            "in an environment of its own, and set cluster.vllm_program to that environment's bin/vllm"
         )
 
 
@@ -60,12 +64,13 @@ async def serving(recipe: Recipe, arguments: Sequence[str], gpu: int | None, log
     command = [program, "serve", *arguments, "--host", _HOST, "--port", str(port)]
     child, deadline = await Child.start(__name__), time.monotonic() + recipe.cluster.timeout
     try:
-        await child.ask(json.dumps([command, variables, str(log_file.resolve())]).encode())
-        while not await _answers(port):
-            if (code := json.loads(await child.ask(b"?"))) is not None:
+        request = json.dumps([command, variables, str(log_file.resolve())]).encode()
+        while (code := await _exit_code(child, request)) is not None or not await _answers(port):
+            if code is not None:
+                last_line = "".join(log_file.read_text(errors="replace").strip().splitlines()[-1:])[:300]
                 raise UsageError(
-                    f"vLLM exited with code {code} as it started; {log_file} says why. If it lacks memory, "
-                    "lower agent.max_context, or give it --gpu-memory-utilization in cluster.vllm_arguments"
+                    f"vLLM exited with code {code} as it started, and {log_file} ends: {last_line}\nIf it lacks "
+                    "memory, lower agent.max_context, or give it --gpu-memory-utilization in cluster.vllm_arguments"
                 )
             if time.monotonic() > deadline:
                 raise UsageError(f"vLLM did not start within cluster.timeout; see {log_file}")
@@ -79,6 +84,13 @@ def address(port: int) -> str:
     return f"http://{_HOST}:{port}"
 
 
+async def _exit_code(child: Child, request: bytes) -> int | None:
+    try:
+        return json.loads(await child.ask(request))
+    except ChildDied as death:
+        return death.code
+
+
 async def _answers(port: int) -> bool:
     """vLLM binds its port at once, and listens on it only when its model is ready."""
     try:
@@ -90,13 +102,19 @@ async def _answers(port: int) -> bool:
 
 
 def main() -> None:
-    """Runs the command of the first request, and answers each later one with its exit code so far."""
+    """Runs the command of the first request, and answers each request with its exit code so far."""
     parent = Parent()
     command, variables, log_file = json.loads(parent.receive() or "")
-    with Path(log_file).open("wb") as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
+    with Path(log_file).open("w", encoding="utf-8") as log:
+        try:
+            server = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
+        except OSError as error:
+            print(f"{command[0]} cannot be run, or the interpreter in its first line: {error.strerror}", file=log)
+            raise SystemExit(_CANNOT_RUN) from None
     parent.answer(b"null")
     while parent.receive():
         parent.answer(json.dumps(server.poll()).encode())
     server.terminate()
-    server.wait()
+    with suppress(subprocess.TimeoutExpired):
+        server.wait(_EXIT_SECONDS)
+    os.killpg(0, signal.SIGKILL)  # which ends whatever the server has started

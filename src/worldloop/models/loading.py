@@ -62,6 +62,8 @@ def assemble_policy(
 ) -> PolicyModel:
     """With a `scratch` folder, the weights stay memory-mapped, and only the model's buffers go to the device."""
     stored = torch.float32 if training and not settings.lora else dtype
+    if settings.revision and (settings.name == NANO or Path(settings.name).is_dir()):
+        raise UsageError(f"model.revision is for a model on the hub, and {settings.name} is not one; remove it")
     hub = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
     quantizes = bool(settings.quantization and training)
     loading = _Loading(settings.processor, hub, "auto" if scratch else stored, device, quantizes)
@@ -106,6 +108,8 @@ def export(policy: PolicyModel, folder: Path) -> None:
     widen_tower(model)
     if policy.adapter is not None:
         policy.adapter.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        if quantization := getattr(model.config, "quantization_config", None):
+            quantization.to_json_file(folder / "adapter" / "quantization_config.json")
     if policy.adapter is not None or policy.scratch:
         # In bfloat16 the merge would round most of a small update away.
         for weight in (weight for weight in model.parameters() if weight.is_floating_point()):

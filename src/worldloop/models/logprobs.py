@@ -92,8 +92,10 @@ class MicroBatch:
         if policy.uses("chunked_logits"):
             hidden = self.hidden(policy)
             distinct, copies = self._distinct_tokens(policy)
-            found = read_in_chunks(policy, hidden[distinct], self.target_ids[distinct], temperature, entropy_gradient)
-            return found[0][copies], found[1][copies], hidden
+            # Unlike indexing, index_select adds its gradients up in the same order on any number of CPU threads.
+            states, targets = hidden.index_select(0, distinct), self.target_ids[distinct]
+            found, entropy = read_in_chunks(policy, states, targets, temperature, entropy_gradient)
+            return found.index_select(0, copies), entropy.index_select(0, copies), hidden
         logits, hidden = policy(self.inputs(policy), self.picks)
         return *read_distribution(policy.log_softmax(logits, temperature), self.target_ids, entropy_gradient), hidden
 

@@ -168,8 +168,16 @@ class AgentSettings(Section):
     """Sample from the likeliest tokens that hold this much probability."""
     top_k: Count | None = None
     """Sample from this many likeliest tokens."""
-    stop: list[Annotated[str, Field(min_length=1, max_length=64)]] = []
+    stop: list[str] = []
     """End a reply once it has written one of these, such as `["</answer>"]`. The reply keeps that text."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _short_strings(cls, stop: Any) -> Any:
+        stop = [stop] if isinstance(stop, str) else stop
+        if isinstance(stop, list) and not all(isinstance(one, str) and 0 < len(one) <= 64 for one in stop):
+            raise ValueError('each stop string has 1 to 64 characters, as in ["</answer>"]')
+        return stop
 
     @field_validator("strategy")
     @classmethod
@@ -428,8 +436,6 @@ class Recipe(Section):
             )
         if self.cluster.uses_vllm and self.model.quantization:
             raise ValueError("vLLM would sample from other weights than the 4-bit ones; set model.quantization=null")
-        if self.cluster.start_vllm and self.model.name == NANO:
-            raise ValueError("vLLM cannot serve nano; name a pretrained model, or set cluster.start_vllm=false")
         if self.world_model and self.world_model.cluster != ClusterSettings():
             raise ValueError("world_model runs on the outer recipe's cluster; move its settings there")
         return self

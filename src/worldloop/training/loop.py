@@ -11,6 +11,7 @@ from worldloop.concurrency import run_interruptibly, signals_ignored
 from worldloop.envs.pool import EnvPool
 from worldloop.errors import BudgetSpent, UsageError
 from worldloop.evaluation.held_out import check_rows
+from worldloop.inference.vllm_process import check_can_start
 from worldloop.models.cpu import uncollected
 from worldloop.recipes.schema import Recipe
 from worldloop.rewards.compose import Rewards
@@ -92,6 +93,7 @@ async def run_recipe(recipe: Recipe, run: RunFolder, watcher: Watcher, ranks: Ra
         return {}
     started = time.monotonic()
     check_parts(recipe, ranks.size if ranks else 1)
+    check_can_start(recipe)
     if recipe.record or recipe.world_model:
         with run.claim("train"):
             run.set_aside_damaged()

@@ -25,7 +25,7 @@ Bytes = dict[str, int]
 USABLE_SHARE = 0.9  # of a GPU's memory. CUDA itself and fragmentation take the rest.
 _FLOAT32 = 4
 _LOGIT_COPIES = 3  # the logits, their softmax and a gradient
-_FEWEST_TOKENS = 1024  # that a suggestion leaves in a budget or a context
+_FEWEST_TOKENS = 1024  # that a suggestion leaves in a context
 
 
 @dataclass(frozen=True)
@@ -125,6 +125,8 @@ class MemoryEstimate:
         tokens = max(budget, self.longest) + (0 if sharded else budget)
         update = {"activations": self.activations(tokens) + self._logits, "attention": self._attention(tokens)}
         sampling = {"KV cache": self._kv_cache * samples}  # which is freed for the update
+        if self.recipe.cluster.start_vllm:  # It sleeps during the update.
+            sampling = {"vLLM": self._vllm}
         return parts | self._for_images | max(update, sampling, key=lambda phase: sum(phase.values()))
 
     def activations(self, tokens: int) -> int:
@@ -210,6 +212,12 @@ class MemoryEstimate:
         return (max(memory.sample_tokens, self.longest) + between_turns) * bytes_per_token(self.policy)
 
     @property
+    def _vllm(self) -> int:
+        """Its own copy of the weights, and KV for one context of the most tokens that are allowed, as it requires."""
+        weights = sum(weight.numel() for weight in self.policy.model.parameters()) * self._item
+        return weights + self.policy.context_limit(self.recipe.agent.max_context) * bytes_per_token(self.policy)
+
+    @property
     def _for_images(self) -> Bytes:
         """A trained tower's cache holds pixels, in CPU RAM. A frozen one holds one layer's activations at a time."""
         frozen, sees = self.policy.images.frozen, self.policy.renderer.sees
@@ -253,8 +261,10 @@ def _savings(recipe: Recipe, ranks: int, longest: int) -> Iterator[dict[str, obj
 
     memory, model = recipe.memory, recipe.model
     yield {"memory.activation_checkpointing": "true"}
-    yield from halved("memory.micro_batch_tokens", memory.train_tokens, _FEWEST_TOKENS)
+    yield from halved("memory.micro_batch_tokens", memory.train_tokens, min(max(longest, 256), _FEWEST_TOKENS))
     yield from halved("memory.sample_tokens", memory.sample_tokens, 8 * _FEWEST_TOKENS)
+    if recipe.cluster.start_vllm and longest:  # vLLM keeps room for the longest context that is allowed.
+        yield {"agent.max_context": min(recipe.agent.max_context or 2 * longest, 2 * longest)}
     yield {"model.freeze_vision": "true"}
     critics = [i for i, stage in enumerate(recipe.stages) if stage.algorithm and stage.algorithm.critic == "model"]
     yield {f"stages.{index}.algorithm.critic": "head" for index in critics}

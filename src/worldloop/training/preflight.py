@@ -15,7 +15,6 @@ from worldloop.envs.tasks import Tasks, draw
 from worldloop.episode import Episode, State
 from worldloop.errors import UsageError
 from worldloop.evaluation.held_out import check_rows
-from worldloop.inference.vllm_process import check_installed
 from worldloop.lazy import import_extra
 from worldloop.models.loading import device_kind, load_on_meta
 from worldloop.models.nano import build_nano
@@ -143,7 +142,6 @@ def check_parts(recipe: Recipe, ranks: int = 1) -> None:
     """Loads all that a recipe names, so that a missing file or extra shows before the first stage."""
     Rewards(recipe.rewards, training=True)
     check_trackers(recipe.logging)
-    check_installed(recipe)
     if recipe.model.quantization:
         import_extra("bitsandbytes", "bitsandbytes")
     for stage in recipe.stages:

@@ -1,8 +1,10 @@
 import asyncio
 import re
 import socket
+import subprocess
 import sys
-from contextlib import aclosing
+import time
+from contextlib import aclosing, suppress
 
 import psutil
 import pytest
@@ -132,13 +134,41 @@ def test_a_server_that_the_run_starts_sleeps_for_each_update_and_ends_with_it(ti
 
 
 @pytest.mark.parametrize(
-    ("command", "message"), [("echo no memory; exit 3", "exited with code 3.*vllm.log"), ("sleep 60", "did not start")]
+    ("command", "message"),
+    [("echo no memory; exit 3", "exited with code 3.*vllm.log ends: no memory"), ("sleep 60", "did not start")],
 )
 def test_a_server_that_does_not_start_is_named_and_ended(tiny, tmp_path, command, message):
     settings = program(tmp_path, f"echo $$ > {tmp_path}/pid; {command}")
     with pytest.raises(UsageError, match=message):
         train(recipe(tiny, [], *settings, "cluster.timeout=2"), tmp_path / "run")
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
+def test_a_program_whose_interpreter_is_gone_is_named(tiny, tmp_path):
+    settings = program(tmp_path, "")
+    (tmp_path / "vllm").write_text("#!/moved/bin/python\n")
+    with pytest.raises(UsageError, match="cannot be run, or the interpreter in its first line"):
+        train(recipe(tiny, [], *settings), tmp_path / "run")
+
+
+def test_what_the_server_started_ends_when_the_run_is_killed(tmp_path):
+    command = ["sh", "-c", f"sleep 100 & echo $! > {tmp_path}/pid; wait"]
+    script = f"""import asyncio, json, os, signal
+from worldloop.envs.child_process import Child
+async def main():
+    child = await Child.start("worldloop.inference.vllm_process")
+    await child.ask(json.dumps([{command!r}, {{}}, "{tmp_path}/log"]).encode())
+    while not os.path.exists("{tmp_path}/pid"):
+        await asyncio.sleep(0.05)
+    await asyncio.sleep(0.1)
+    os.kill(os.getpid(), signal.SIGKILL)
+asyncio.run(main())"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == -9
+    deadline, pid = time.monotonic() + 10, int((tmp_path / "pid").read_text())
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
 
 
 def test_a_missing_vllm_is_named_before_the_model_is_loaded(tmp_path):
