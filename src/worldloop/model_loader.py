@@ -89,7 +89,8 @@ async def _load(source: ModelSource, max_context: int | None, arguments: ModelSe
     settings = recipe.model if recipe else ModelSettings(name=source.name)
     added = {"processor": settings.processor | arguments.processor, "template": settings.template | arguments.template}
     settings = settings.model_copy(update={"device": source.device, **added})
-    memory = recipe.memory if recipe else MemorySettings()
+    # A judge, a teacher or a simulator may share its GPU with a learner, and so must leave the free memory alone.
+    memory = (recipe.memory if recipe else MemorySettings()).model_copy(update={"kv_share": 0.0})
     folder, checkpoint = _weights_of(run, Path(source.name)) if run else (None, None)
     if (source_folder := folder or checkpoint) and (file := damaged_file(source_folder)):
         raise UsageError(

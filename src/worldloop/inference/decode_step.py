@@ -1,7 +1,7 @@
 """The decoding step on a GPU: fixed shapes, slot tables that stay on the device, and CUDA graphs."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -85,11 +85,18 @@ class CapturedStep:
     def __init__(self, run: Callable[[Tensor], Outputs], inputs: Tensor, other: "CapturedStep | None") -> None:
         self._inputs, self._graph = inputs.clone(), torch.cuda.CUDAGraph()
         run(self._inputs)  # This compiles the kernels, and allocates the KV cache outside the graph's memory.
+        pool, stream = other._graph.pool() if other else None, _capture_stream(inputs.device)
         # Environments run in other threads, whose own calls of CUDA must not end the capture.
-        with torch.cuda.graph(self._graph, other._graph.pool() if other else None, capture_error_mode="thread_local"):
+        with torch.cuda.device_of(inputs), torch.cuda.graph(self._graph, pool, stream, "thread_local"):
             self._outputs = run(self._inputs)
 
     def __call__(self, inputs: Tensor) -> Outputs:
         self._inputs.copy_(inputs)
         self._graph.replay()
         return self._outputs
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch's own is on whichever GPU captured first. Graphs that share memory must share their stream."""
+    return torch.cuda.Stream(device)

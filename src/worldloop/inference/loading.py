@@ -28,7 +28,6 @@ async def load_policy(
     """Loads the model that `settings` name, or the one in `folder`. With a `scratch` folder, it is memory-mapped."""
     device = find_device(settings.device)
     if device.type == "cuda":
-        torch.cuda.set_device(device.index if device.index is not None else torch.cuda.current_device())
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new shape, and nearly all are new.
     dtype = compute_type(settings, device.type)
     policy = assemble_policy(settings, memory, folder, seed, training, device, dtype, scratch)

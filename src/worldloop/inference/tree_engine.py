@@ -91,7 +91,7 @@ class TreeEngine(Scheduler):
         pool = pool_tokens(policy, memory.kv_share) * max_tokens // memory.sample_tokens
         self._pool = max(pool, max_tokens) if pool else 0
         if self._pool or policy.device.type == "cuda":
-            self.kv_cache = KVCache(self._pool or max_tokens + memory.cache_tokens)
+            self.kv_cache = KVCache(self._pool or max_tokens)
         if policy.uses("decode_kernel"):
             self._decode_step = DecodeStep(policy, self.kv_cache, self._forwards)
 

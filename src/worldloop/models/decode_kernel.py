@@ -121,8 +121,9 @@ class SlotTableKernel:
         partial, output = self._buffers[shape]
         of_split, of_join = constants(heads, query_heads // heads, size, keys.itemsize)
         strides = queries.stride(0), queries.stride(1), self._paths[0].stride(0)
-        attend_split[rows, heads, splits](
-            queries, keys, values, *self._paths, partial, scale, self._window, *strides, **of_split, num_stages=2
-        )
-        join_splits[(rows * query_heads,)](partial, output, splits, **of_join)
+        with torch.cuda.device_of(queries):  # Triton launches on the current GPU, which may be another model's.
+            attend_split[rows, heads, splits](
+                queries, keys, values, *self._paths, partial, scale, self._window, *strides, **of_split, num_stages=2
+            )
+            join_splits[(rows * query_heads,)](partial, output, splits, **of_join)
         return output
