@@ -188,4 +188,4 @@ def test_a_share_of_the_demonstrations_is_learned_only_up_to_the_stated_state(tm
             reply
         )
     with pytest.raises(UsageError, match="state_only_share needs a stated state"):
-        quick(stage, "agent.strategy=no_think")
+        quick(stage, "agent.strategy=no_think", "rewards={state: 0, prediction: 0}")
