@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -125,17 +126,20 @@ class CacheEngine(Scheduler):
         """Adds `ids` [rows, tokens] at `positions` [axes, rows, tokens]. Returns the outputs at each row's end."""
         policy, (rows, tokens), lengths = self.policy, ids.shape, np.array(states.lengths)
         is_token = np.arange(-lengths.max(), tokens) >= -lengths[:, None]
-        # The argument's name changed in transformers 5.27.
-        name = "cache" if "cache" in inspect.signature(policy.model.forward).parameters else "past_key_values"
         inputs = {
             "input_ids": policy.indices(ids),
             "position_ids": policy.indices(positions if policy.rope_index else positions[0]),
             "attention_mask": policy.indices(is_token),
             "use_cache": True,
-            name: states.cache,
+            self._cache_argument: states.cache,
         }
         self.computed_tokens += ids.size
         return policy(inputs | images, policy.indices(np.arange(1, rows + 1) * tokens - 1))
+
+    @cached_property
+    def _cache_argument(self) -> str:
+        """Its name changed in transformers 5.27."""
+        return "cache" if "cache" in inspect.signature(self.policy.model.forward).parameters else "past_key_values"
 
     def _extend(self, group: Sequence[SequenceState], logits: Tensor, hidden: Tensor, rows: list[int] | None) -> None:
         value_head = self.version.value_head

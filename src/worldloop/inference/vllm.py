@@ -49,7 +49,7 @@ class VllmEngine:
             url: ApiClient(ModelSource(name="vLLM", base_url=url, api_key_env=VLLM_KEY, timeout=cluster.timeout))
             for url in cluster.vllm
         }
-        self._on_own_gpu = list(self.clients.values()) if cluster.start_vllm else []
+        self._colocated = list(self.clients.values()) if cluster.start_vllm else []
         # Images' tokens have the lowest ids, and so are the last that the limit would leave out.
         self._bias = {str(token): -100.0 for token in policy.banned_ids[:_MOST_BIASES]}
         self._placeholders: dict[tuple[int, int], tuple[list[int], list[int]]] = {}
@@ -61,11 +61,11 @@ class VllmEngine:
 
     async def sleep(self) -> None:
         """A server on the learner's GPU moves its weights to CPU RAM, and frees its KV cache. Others stay awake."""
-        for client in self._on_own_gpu:
+        for client in self._colocated:
             await client.call("/sleep?level=1", {})
 
     async def wake(self) -> None:
-        for client in self._on_own_gpu:
+        for client in self._colocated:
             if (await client.call("/is_sleeping"))["is_sleeping"]:
                 gc.collect()
                 torch.cuda.empty_cache()  # The server needs the memory that the update has freed.

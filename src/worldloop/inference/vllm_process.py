@@ -52,8 +52,8 @@ def serve_arguments(recipe: Recipe, dtype: str, context: int, memory_share: floa
 
 
 @asynccontextmanager
-async def serving(recipe: Recipe, arguments: Sequence[str], gpu: int | None, log_file: Path) -> AsyncIterator[int]:
-    """Runs vLLM on loopback and on the GPU of that number. Gives its port once it listens there."""
+async def serving(recipe: Recipe, arguments: Sequence[str], gpu: int | None, log_file: Path) -> AsyncIterator[str]:
+    """Runs vLLM on loopback and on the GPU of that number. Gives its address once it listens there."""
     with socket.create_server((_HOST, 0)) as reserved:
         port = reserved.getsockname()[1]
     variables = dict(_VARIABLES)
@@ -75,13 +75,9 @@ async def serving(recipe: Recipe, arguments: Sequence[str], gpu: int | None, log
             if time.monotonic() > deadline:
                 raise UsageError(f"vLLM did not start within cluster.timeout; see {log_file}")
             await asyncio.sleep(_POLL_SECONDS)
-        yield port
+        yield f"http://{_HOST}:{port}"
     finally:
         await child.stop()
-
-
-def address(port: int) -> str:
-    return f"http://{_HOST}:{port}"
 
 
 async def _exit_code(child: Child, request: bytes) -> int | None:

@@ -28,6 +28,11 @@ _LOGIT_COPIES = 3  # the logits, their softmax and a gradient
 _FEWEST_TOKENS = 1024  # that a suggestion leaves in a context
 
 
+def ranks_map_weights(recipe: Recipe) -> bool:
+    """Whether the learner's ranks leave the whole model in its files. FSDP cannot shard weights that are in 4 bits."""
+    return not recipe.cluster.learners_sample and not recipe.model.quantization
+
+
 @dataclass(frozen=True)
 class Lengths:
     """The tokens of the longest sequence, and the placeholder tokens of the largest image."""
@@ -101,7 +106,7 @@ class MemoryEstimate:
 
     @property
     def _is_mapped(self) -> bool:
-        return self.ranks > 1 and not self.recipe.cluster.learners_sample and not self.recipe.model.quantization
+        return self.ranks > 1 and ranks_map_weights(self.recipe)
 
     def _state(self, stage: Stage) -> Bytes:
         algorithm, shards = stage.algorithm, min(self.recipe.cluster.shard_over or self.ranks, self.ranks)

@@ -105,7 +105,8 @@ def _verdict(estimate: MemoryEstimate, gibibytes: float, folder: Path | None) ->
 
     recipe = estimate.recipe
     policies[str(recipe.model.lora), recipe.model.freeze_vision] = estimate.policy
-    verdict = {"gpu_memory": gibibytes, "usable": usable, "needed": needed(recipe), "fits": needed(recipe) <= usable}
+    most = needed(recipe)
+    verdict = {"gpu_memory": gibibytes, "usable": usable, "needed": most, "fits": most <= usable}
     if verdict["fits"]:
         return verdict | {"settings": []}
     settings = settings_that_fit(recipe, estimate.ranks, estimate.longest, lambda other: needed(other) <= usable)

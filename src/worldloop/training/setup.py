@@ -15,7 +15,7 @@ from worldloop.envs.tasks import Tasks, draw
 from worldloop.episode import Episode, Observation
 from worldloop.errors import EnvError, UsageError
 from worldloop.inference.loading import load_policy
-from worldloop.inference.vllm_process import address, serve_arguments, serving
+from worldloop.inference.vllm_process import serve_arguments, serving
 from worldloop.models.loading import compute_type, device_kind
 from worldloop.models.nano import build_nano
 from worldloop.models.policy_model import PolicyModel
@@ -191,5 +191,5 @@ async def _own_vllm(recipe: Recipe, run: RunFolder, policy: PolicyModel) -> Asyn
     dtype, context = str(policy.dtype).removeprefix("torch."), policy.context_limit(recipe.agent.max_context)
     arguments = serve_arguments(recipe, dtype, context, share, policy.renderer.sees and not policy.images.frozen)
     log.info("starting vLLM, whose log is %s", log_file := run.path / "vllm.log")
-    async with serving(recipe, arguments, policy.device.index, log_file) as port:
-        yield address(port)
+    async with serving(recipe, arguments, policy.device.index, log_file) as address:
+        yield address

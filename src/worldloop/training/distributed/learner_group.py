@@ -21,6 +21,7 @@ from worldloop.training.batch import Batch, Objective
 from worldloop.training.distributed.fsdp import ShardedLearner, imbalance, partition, partition_batch
 from worldloop.training.distributed.rpc import DISMISS, Ranks
 from worldloop.training.learner import Learner
+from worldloop.training.memory_estimate import ranks_map_weights
 from worldloop.training.rollout_worker import (
     OnEpisode,
     PendingResult,
@@ -105,9 +106,8 @@ class RankRollouts:
 
 
 async def open_sharded(kind: type[ShardedLearner], recipe: Recipe, run: RunFolder, ranks: Ranks) -> ShardedLearner:
-    """A rank's learner, with the weights of the last checkpoint. FSDP cannot shard weights that are in 4 bits."""
-    mapped = not recipe.cluster.learners_sample and not recipe.model.quantization
-    learner = kind(await load_initial_policy(recipe, run, mapped), recipe, ranks)
+    """A rank's learner, with the weights of the last checkpoint."""
+    learner = kind(await load_initial_policy(recipe, run, ranks_map_weights(recipe)), recipe, ranks)
     for step in run.checkpoints()[-1:]:
         learner.start_from(run.checkpoint(step))
     return learner
