@@ -29,7 +29,8 @@ parser.add_argument("--steps", type=int, help="timed steps of each trainer: 3 ag
 parser.add_argument("--device", default="cpu", help="cpu, or cuda for bfloat16 with activation checkpointing")
 parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="for both sides; bfloat16 on a GPU")
 parser.add_argument("--model", choices=QWEN_SHAPES, help="random weights of this shape, for every workload")
-parser.add_argument("--only", action="append", default=[], metavar="TECHNIQUE", help="for techniques; repeatable")
+parser.add_argument("--only", action="append", default=[], metavar="TECHNIQUE", help="turn it off; repeatable")
+parser.add_argument("--release", type=Path, metavar="FOLDER", help="for sampling: a checkout of 15f68f7, as a peer")
 parser.add_argument(
     "--set", action="append", default=[], type=setting, metavar="KEY=VALUE", help="a key of worldloop's recipe"
 )
@@ -74,8 +75,10 @@ def read(arguments: argparse.Namespace) -> Options:
     if (racing or (arguments.part == "sampling" and arguments.device == "cpu")) and not TRL_PYTHON.exists():
         raise UsageError("TRL is not installed; `make bench` installs it, and passes ARGS on to this program")
     steps, out = arguments.steps or (3 if racing or arguments.part == "sampling" else 1), arguments.out.resolve()
-    own = dict(arguments.set)
-    return Options(workloads, steps, arguments.device, arguments.model, arguments.only, own, trl, out, dtype)
+    own, release = dict(arguments.set), arguments.release and arguments.release.resolve()
+    if release and not (release / "src" / "worldloop" / "models" / "sampler.py").exists():
+        raise UsageError(f"{release} is no checkout of 15f68f7; make one with: git worktree add FOLDER 15f68f7")
+    return Options(workloads, steps, arguments.device, arguments.model, arguments.only, own, trl, out, dtype, release)
 
 
 arguments = parser.parse_args()

@@ -25,3 +25,4 @@ class Options:
     trl: dict[str, Any] = field(default_factory=dict)
     out: Path = BUILD
     dtype: str = "float32"
+    release: Path | None = None

@@ -1,12 +1,14 @@
 """Sampling alone: different prompts of one length, each with a reply of one length, at a temperature of 1.
 
-On a CPU the peer is CTranslate2. On a GPU the peers are transformers' `generate`, and worldloop without its CUDA path.
+On a CPU the peer is CTranslate2. On a GPU it is transformers' `generate`.
 """
 
 import asyncio
 import json
+import os
 import random
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -26,7 +28,6 @@ from worldloop.episode import Message, Observation, Tokens
 from worldloop.inference.loading import load_policy
 from worldloop.inference.parity import local_engine
 from worldloop.models.base import Request, Sampling
-from worldloop.models.policy_model import CUDA_PATH
 from worldloop.recipes.schema import MemorySettings, ModelSettings
 
 Prompts = Sequence[Sequence[int]]
@@ -39,6 +40,10 @@ class Shape:
     prompts: int
     prompt_tokens: int
     reply_tokens: int
+
+    @property
+    def tokens(self) -> int:
+        return self.prompts * (self.prompt_tokens + self.reply_tokens)
 
 
 SHAPES = {"cpu": Shape(16, 100, 64), "cuda": Shape(128, 1744, 256)}
@@ -64,6 +69,7 @@ def worldloop(folder: Path, shape: Shape, device: str, dtype: str, without: Sequ
         with mock.patch.object(policy.renderer, "encode", lambda m, _: Tokens(tuple(prompts[int(m[0].content.text)]))):
             done = await asyncio.gather(*map(engine.generate, requests))
         await engine.sleep()
+        torch.cuda.empty_cache()
         return [len(reply.trace.ids) for reply in done]
 
     return lambda prompts: asyncio.run(replies(prompts))
@@ -78,26 +84,22 @@ def generate(folder: Path, shape: Shape, device: str, dtype: str) -> Sampler:
         ids, length = torch.tensor(prompts, device=device), shape.reply_tokens
         settings = {"do_sample": True, "top_k": 0, "min_new_tokens": length, "max_new_tokens": length}
         rows = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings).tolist()
+        torch.cuda.empty_cache()  # for the samplers in other processes
         return [len(row) - shape.prompt_tokens for row in rows]
 
     return replies
 
 
 @contextmanager
-def ctranslate2(folder: Path, shape: Shape) -> Iterator[Sampler]:
-    command = [
-        TRL_PYTHON,
-        "-m",
-        "benchmarks.race.ctranslate2_side",
-        folder,
-        shape.reply_tokens,
-        torch.get_num_threads(),
-    ]
-    with subprocess.Popen(list(map(str, command)), cwd=ROOT, stdin=-1, stdout=-1, text=True) as process:
+def in_process(python: Path | str, side: str, arguments: Sequence[object], path: Path = ROOT) -> Iterator[Sampler]:
+    """A sampler in a process of its own, which looks for modules in `path` first."""
+    command = list(map(str, [python, "-m", f"benchmarks.race.{side}_side", *arguments]))
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(path), os.environ.get("PYTHONPATH")]))}
+    with subprocess.Popen(command, cwd=ROOT, env=env, stdin=-1, stdout=-1, text=True) as process:
 
         def replies(prompts: Prompts) -> list[int]:
             print(json.dumps(prompts), file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline())
+            return json.loads(process.stdout.readline() or sys.exit(f"{side} stopped with status {process.wait()}"))
 
         yield replies
 
@@ -117,26 +119,23 @@ def measure(samplers: dict[str, Sampler], folder: Path, shape: Shape, steps: int
     return seconds
 
 
-def gpu_samplers(folder: Path, shape: Shape, device: str, dtype: str) -> dict[str, Sampler]:
-    return {
-        "worldloop": worldloop(folder, shape, device, dtype),
-        "without the CUDA path": worldloop(folder, shape, device, dtype, [*CUDA_PATH, "packed_weights"]),
-        "generate": generate(folder, shape, device, dtype),
-    }
-
-
 def main(options: Options) -> None:
-    device, shape = options.device, SHAPES[options.device]
+    device, dtype, shape = options.device, options.dtype, SHAPES[options.device]
     folder = models.prepare(options.model or SMOLLM, options.out / "bench-models", device)
     with ExitStack() as stack:
-        if device == "cpu" and not options.model and options.dtype == "float32":
-            ours, peer = (
-                worldloop(folder, shape, device, options.dtype),
-                stack.enter_context(ctranslate2(folder, shape)),
-            )
-            samplers = {"worldloop": ours, "CTranslate2": peer}
+        samplers = {}
+        if options.release:  # Its default budget would hold only a few of the sequences at once.
+            arguments = folder, shape.reply_tokens, device, dtype, shape.tokens
+            release = in_process(sys.executable, "release", arguments, options.release / "src")
+            samplers["release 15f68f7"] = stack.enter_context(release)
+        if device == "cpu" and not options.model and dtype == "float32":
+            arguments = folder, shape.reply_tokens, torch.get_num_threads()
+            samplers["CTranslate2"] = stack.enter_context(in_process(TRL_PYTHON, "ctranslate2", arguments))
         else:
-            samplers = gpu_samplers(folder, shape, device, options.dtype)
+            samplers["generate"] = generate(folder, shape, device, dtype)
+        samplers = {"worldloop": worldloop(folder, shape, device, dtype), **samplers}
+        for name in options.only:
+            samplers[f"without {name}"] = worldloop(folder, shape, device, dtype, [name])
         seconds = measure(samplers, folder, shape, options.steps)
     rows = [["Sampler", "Seconds", "Range", "New tokens a second", "Times as long"]]
     for name, own in seconds.items():

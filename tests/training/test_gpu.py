@@ -2,6 +2,7 @@
 
 import gc
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -89,14 +90,15 @@ def test_a_step_at_the_shape_of_qwen2_5_vl_3b_fits_its_estimate(
 
 
 def test_sampling_at_the_shape_of_qwen2_5_vl_3b(tmp_path_factory, device, record_property):
-    """The slower samplers take about a minute at this size, so there is one round and no warm-up."""
     name, shape = (
         ("qwen2.5-vl-3b", sampling.SHAPES["cuda"])
         if device == "cuda"
         else ("qwen2.5-vl-tiny", sampling.Shape(2, 20, 4))
     )
     folder, rates = prepare(name, tmp_path_factory.getbasetemp(), device), {}
-    for label, replies in sampling.gpu_samplers(folder, shape, device, "bfloat16").items():
+    for label in ("worldloop", "generate"):
+        replies = getattr(sampling, label)(folder, shape, device, "bfloat16")
+        replies(sampling.prompts_for(folder, replace(shape, prompts=2), 1))
         prompts, began = sampling.prompts_for(folder, shape, 0), time.monotonic()
         assert replies(prompts) == [shape.reply_tokens] * shape.prompts
         rates[label] = shape.prompts * shape.reply_tokens / (time.monotonic() - began)
