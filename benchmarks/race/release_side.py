@@ -12,7 +12,8 @@ import torch
 from worldloop.episode import Message, Observation, Tokens
 from worldloop.models.base import Request, Sampling
 from worldloop.models.loading import load_network
-from worldloop.models.sampler import Sampler
+
+from worldloop.models.sampler import Sampler  # isort: skip
 from worldloop.recipes.schema import MemorySettings, ModelSettings
 
 
