@@ -190,13 +190,16 @@ def test_batches_have_few_sizes_and_little_padding(monkeypatch):
     assert sorted(set(sizes)) == [8, 16, 32, 64, 128, 192, 256] and (sizes >= np.arange(1, 257)).all()
 
 
-def test_a_pool_from_free_memory_holds_the_batch_and_earlier_turns_without_growing(network, monkeypatch):
+def test_a_pool_from_free_memory_holds_the_batch_and_earlier_turns_and_no_more(network, monkeypatch):
     net = network("llama")
     monkeypatch.setattr("worldloop.inference.tree_engine.pool_tokens", lambda policy, share: 600)
     settings = {"seeds": [0] * 40, "images": False, "turns": 3, "temperature": 2.0}
     engine = sampler(net, sample_tokens=64)
     found = make_batch(as_episodes(converse(engine, **settings)))
     assert engine.kv_cache.capacity == 601 and engine.kv_cache.slots > 500 and max(engine.batch_sizes) > 20
+    monkeypatch.setattr("worldloop.inference.tree_engine.pool_tokens", lambda policy, share: 10**7)
+    converse(roomy := sampler(net, sample_tokens=64), **settings)
+    assert roomy.kv_cache.capacity <= 2 * roomy.kv_cache.slots + 2
     monkeypatch.undo()
     expected = make_batch(as_episodes(converse(sampler(net), **settings)))
     torch.testing.assert_close(found.sampled_logprobs, expected.sampled_logprobs)

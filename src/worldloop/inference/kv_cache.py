@@ -32,10 +32,11 @@ class KVCache:
 
     A slot is held by the tree, and by each sequence whose path has it. It is free when nothing holds it. A root is any
     negative number. Slot 0 is for padding. The tensors start with room for `reserved` slots, and grow if more are used.
+    They grow past `limit` only if they have to.
     """
 
-    def __init__(self, reserved: int = 0) -> None:
-        self.capacity = reserved + 1
+    def __init__(self, reserved: int = 0, limit: int = 0) -> None:
+        self.capacity, self._limit = reserved + 1, limit + 1
         self._tensors: dict[nn.Module, list[Tensor]] = {}
         self._children: dict[tuple[int, int], int] = {}
         self._free: list[int] = []
@@ -61,7 +62,7 @@ class KVCache:
             more = 0, 2 * self._top - len(self._holders)
             self._holders, self._last_used = np.pad(self._holders, more), np.pad(self._last_used, more)
         if self._top > self.capacity:
-            self.capacity = self._top * 3 // 2
+            self.capacity = min(2 * self._top, self._limit) if self._top <= self._limit else self._top * 3 // 2
         taken = [*reused, *range(start, self._top)]
         self._holders[taken] = 1
         return taken

@@ -44,6 +44,8 @@ class _Prefill:
 class TreeEngine(Scheduler):
     """An engine with a KV cache over a prefix tree. Each step decodes every unfinished reply, and prefills a chunk."""
 
+    _most_slots = 0
+
     def reset_cache(self) -> None:
         self.kv_cache = KVCache()
         self._prompts: deque[_Prompt] = deque()
@@ -82,6 +84,7 @@ class TreeEngine(Scheduler):
         with torch.inference_mode():
             self._sample(prefill)
         self._update_rows([prompt for prompt, _ in prefill.finished])
+        self._most_slots = max(self._most_slots, self.kv_cache.slots)
 
     def _allocate(self, max_tokens: int) -> None:
         """Makes the weights to sample from, and then the KV pool in the memory that they leave."""
@@ -91,7 +94,8 @@ class TreeEngine(Scheduler):
         pool = pool_tokens(policy, memory.kv_share) * max_tokens // memory.sample_tokens
         self._pool = max(pool, max_tokens) if pool else 0
         if self._pool or policy.device.type == "cuda":
-            self.kv_cache = KVCache(self._pool or max_tokens)
+            # It starts with room for the largest rollout so far and a little more.
+            self.kv_cache = KVCache(max(min(self._most_slots * 5 // 4, self._pool), max_tokens), self._pool)
         if policy.uses("decode_kernel"):
             self._decode_step = DecodeStep(policy, self.kv_cache, self._forwards)
 
