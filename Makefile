@@ -60,7 +60,7 @@ endif
 # The machine has all that transformers 5.18 needs. The release in constraints.txt needs a newer huggingface_hub.
 offline-wheels:
 	rm -rf $(WHEELS) $(WHEELS).partial
-	$(DOWNLOAD) --constraint constraints.txt cachetools httpx2 ijson jsonschema openai phonenumbers pydantic ruamel.yaml
+	$(DOWNLOAD) --constraint constraints.txt cachetools cloudpickle httpx2 ijson jsonschema openai phonenumbers pydantic ruamel.yaml
 	$(DOWNLOAD) --no-deps transformers==5.18.0
 	@bytes=$$(cat $(WHEELS).partial/*.whl | wc -c); echo "The wheels take $$((bytes / 1024)) KiB."; \
 	test $$bytes -le $$(($(WHEELS_MIB) * 1024 * 1024)) || { echo "That is more than $(WHEELS_MIB) MiB." >&2; exit 1; }

@@ -25,6 +25,7 @@ SLOW = (
     "tests/docs/test_examples.py",
     *(f"tests/envs/test_{name}.py" for name in ("adapters", "svg", "workers")),
     "tests/envs/tools/",
+    "tests/library/",
     "tests/models/test_real_server.py",
     "tests/sweeps/test_sweeps.py",
     *(f"tests/test_{name}.py" for name in ("benchmarks", "evaluation", "gpu_check", "structure")),

@@ -12,13 +12,17 @@ from worldloop.runs.watcher import Watcher
 
 if TYPE_CHECKING:
     from worldloop.evaluation.evaluate import Evaluation, evaluate
+    from worldloop.exports.agent import Decision, TrainedAgent, load_agent
+    from worldloop.exports.folder import export
     from worldloop.recipes.loading import load_recipe
     from worldloop.recipes.schema import Recipe
     from worldloop.runs.gif import save_gif
+    from worldloop.runs.notebook import Run
     from worldloop.sweeps.run import sweep
     from worldloop.training.loop import train
 
 __all__ = [
+    "Decision",
     "Ending",
     "Env",
     "Episode",
@@ -29,13 +33,17 @@ __all__ = [
     "Recipe",
     "Reference",
     "Reward",
+    "Run",
     "RunError",
     "State",
     "Step",
+    "TrainedAgent",
     "Turn",
     "UsageError",
     "Watcher",
     "evaluate",
+    "export",
+    "load_agent",
     "load_recipe",
     "save_gif",
     "sweep",
@@ -44,6 +52,11 @@ __all__ = [
 
 __getattr__ = lazy_exports(
     __name__,
+    Decision="exports.agent",
+    Run="runs.notebook",
+    TrainedAgent="exports.agent",
+    export="exports.folder",
+    load_agent="exports.agent",
     Evaluation="evaluation.evaluate",
     Recipe="recipes.schema",
     evaluate="evaluation.evaluate",

@@ -55,9 +55,11 @@ def _storable(key: str, value: Tensor | int) -> Tensor:
 def restore_optimizer(
     optimizer: torch.optim.Optimizer, parts: Parameters, saved: Mapping[str, Tensor], rows: Callable[[Tensor], Tensor]
 ) -> None:
-    """Loads what `optimizer_tensors` gave. `rows` picks this rank's part of a whole tensor."""
+    """Loads what `optimizer_tensors` gave for these `parts`. `rows` picks this rank's part of a whole tensor."""
     for path in sorted(path for path in saved if path.startswith("optimizer/")):
         _, part, name, key = path.split("/")
+        if part not in parts:
+            continue
         parameter, value = parts[part][name], rows(saved[path])
         state = optimizer.state[parameter]
         if key.startswith("exp_avg"):  # These are sharded as their weight is.

@@ -1,11 +1,13 @@
 """Runs coroutines at once, and turns Ctrl-C and SIGTERM into a cancellation that lets a job save."""
 
 import asyncio
+import contextvars
 import inspect
 import os
 import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
@@ -34,37 +36,54 @@ class Interrupted(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
+def run_blocking(job: Coroutine[Any, Any, Result]) -> Result:
+    """Runs a job as `asyncio.run` does. Inside a running event loop, as in a notebook, it gets a thread of its own."""
+    if not _is_in_event_loop():
+        return asyncio.run(job)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(contextvars.copy_context().run, asyncio.run, job).result()
+
+
+def _is_in_event_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
+
+
 def run_interruptibly(job: Coroutine[Any, Any, Result]) -> Result:
-    """Runs a job as `asyncio.run` does. A signal lets it save and close, and then raises `Interrupted`."""
+    """Runs a job as `run_blocking` does. A signal lets it save and close, and then raises `Interrupted`.
+
+    An update or a save is never cut short, unless the signal comes three times. That ends the process, and so is left
+    out inside another program's event loop.
+    """
     signals: list[int] = []
+    started: Future[asyncio.Task[Any] | None] = Future()
+    may_exit = not _is_in_event_loop()
 
     async def watched() -> Result:
-        with _cancel_on_signals(signals):
-            return await job
+        started.set_result(asyncio.current_task())
+        return await job
 
-    try:
-        return asyncio.run(watched())
-    except asyncio.CancelledError:
-        raise Interrupted(signals[0]) from None
-
-
-@contextmanager
-def _cancel_on_signals(received: list[int]) -> Iterator[None]:
-    """An update or a save is never cut short, unless the signal comes three times. Signals are added to `received`."""
-    task, loop = asyncio.current_task(), asyncio.get_running_loop()
-    assert task is not None
+    def cancel(_: object) -> None:
+        if (task := started.result()) and not task.done():
+            task.get_loop().call_soon_threadsafe(task.cancel)
 
     def handle(number: int, _: object) -> None:
-        received.append(number)
+        signals.append(number)
         # Launchers such as make and timeout pass a signal on to a process that has had it already.
-        if len(received) == 1:
-            os.write(2, b"\nSaving and closing before stopping. Signal twice more to stop at once.\n")
-            loop.call_soon_threadsafe(task.cancel)
-        elif len(received) > 2:
+        if len(signals) == 1:
+            at_once = b" Signal twice more to stop at once." * may_exit
+            os.write(2, b"\nSaving and closing before stopping." + at_once + b"\n")
+            started.add_done_callback(cancel)
+        elif len(signals) > 2 and may_exit:
             os._exit(128 + number)
 
-    with _handled_by(handle):
-        yield
+    try:
+        with _handled_by(handle):
+            return run_blocking(watched())
+    except asyncio.CancelledError:
+        raise Interrupted(signals[0]) from None
 
 
 def signals_ignored() -> AbstractContextManager[None]:

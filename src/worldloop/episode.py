@@ -120,6 +120,7 @@ class Reference:
         category: Scores are also given for each category.
         fields: The other columns of its row.
         checked: If false, only a judge or a custom reward can score the task, and success rates leave it out.
+        prompt: The question's own cell in its row: text, or a list of messages.
 
     Example:
         self.reference = Reference(answer="7", category="counting")
@@ -130,6 +131,7 @@ class Reference:
     category: str | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)
     checked: bool = True
+    prompt: Any = None
 
 
 class State(ABC):

@@ -1,21 +1,28 @@
 """From a model's name to something that replies: a server's model, a hub id, a folder, a run or its checkpoint."""
 
 import difflib
+import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from worldloop.errors import UsageError
 from worldloop.models.api.model import open_api_model
 from worldloop.models.base import Model
+from worldloop.objects import is_object, object_named
 from worldloop.recipes.rewards import RewardJudgeSettings
 from worldloop.recipes.schema import NANO, MemorySettings, ModelSettings
 from worldloop.recipes.sources import ModelSource
 from worldloop.rewards.judge import StatementJudge
 from worldloop.rollout.play import Actor
 from worldloop.rollout.scripted import SCRIPTED
+from worldloop.runs.agent_file import AgentFile
 from worldloop.runs.files import damaged_file
 from worldloop.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from worldloop.models.policy_model import PolicyModel
 
 
 @asynccontextmanager
@@ -30,7 +37,7 @@ async def open_model(
         async with open_api_model(source, folder) as model:
             yield model
     else:
-        yield await _load(source, max_context, arguments or ModelSettings(name=source.name))
+        yield await load_model(source, max_context, arguments or ModelSettings(name=source.name))
 
 
 @asynccontextmanager
@@ -76,7 +83,8 @@ def run_of(source: ModelSource) -> RunFolder | None:
     return run
 
 
-async def _load(source: ModelSource, max_context: int | None, arguments: ModelSettings) -> Model:
+async def load_model(source: ModelSource, max_context: int | None, arguments: ModelSettings) -> Model:
+    """Loads a model in this process."""
     run = run_of(source)
     if source.name == NANO and run is None:
         raise UsageError("nano has no weights until it is trained; run `worldloop train demo`, and name its folder")
@@ -85,29 +93,59 @@ async def _load(source: ModelSource, max_context: int | None, arguments: ModelSe
     from worldloop.inference.loading import load_policy
     from worldloop.inference.parity import local_engine
 
-    recipe = run.recipe() if run else None
-    settings = recipe.model if recipe else ModelSettings(name=source.name)
+    recipe, exported = run.recipe() if run else None, AgentFile.inside(Path(source.name))
+    settings = (
+        recipe.model if recipe else ModelSettings(name=source.name, template=exported.template if exported else {})
+    )
     added = {"processor": settings.processor | arguments.processor, "template": settings.template | arguments.template}
     settings = settings.model_copy(update={"device": source.device, **added})
     # A judge, a teacher or a simulator may share its GPU with a learner, and so must leave the free memory alone.
     memory = (recipe.memory if recipe else MemorySettings()).model_copy(update={"kv_share": 0.0})
     folder, checkpoint = _weights_of(run, Path(source.name)) if run else (None, None)
-    if (source_folder := folder or checkpoint) and (file := damaged_file(source_folder)):
-        raise UsageError(
-            f"{file} is damaged; name another checkpoint, or run the same `worldloop train` to repair the run"
-        )
-    if run and checkpoint and settings.name == NANO:
-        folder = run.initial_model
-    policy = await load_policy(settings, memory, folder=folder, max_context=max_context, training=bool(checkpoint))
+    with ExitStack() as stack:
+        if is_object(source.name):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+            settings = _save_given(settings, folder)
+        has_parts = bool(checkpoint or (is_object(source.name) and settings.lora))
+        policy = await load_policy(settings, memory, folder=folder, max_context=max_context, training=has_parts)
     if checkpoint:
         restore_policy(checkpoint, policy)
     return local_engine(policy, memory)
 
 
+def _save_given(settings: ModelSettings, folder: Path) -> ModelSettings:
+    """Writes a model that was passed from Python, so that a copy of it is used, and returns the copy's settings."""
+    from worldloop.models.given import GivenModel
+
+    model = found if isinstance(found := object_named(settings.name), GivenModel) else GivenModel.checked(found)
+    own = ModelSettings.model_validate(dict(settings) | model.settings(training=False))
+    model.save(folder)
+    return own
+
+
+def load_for_saving(path: Path) -> "PolicyModel":
+    """A run's or a checkpoint's model, in float32 on the CPU, with no optimisation."""
+    import torch
+
+    from worldloop.checkpoints import restore_policy
+    from worldloop.models.loading import assemble_policy
+
+    run = run_of(ModelSource(name=str(path)))
+    assert run is not None
+    (folder, checkpoint), settings, cpu = _weights_of(run, path), run.recipe().model, torch.device("cpu")
+    policy = assemble_policy(settings, MemorySettings(), folder, 0, bool(checkpoint), cpu, torch.float32)
+    if checkpoint:
+        restore_policy(checkpoint, policy)
+    return policy
+
+
 def _weights_of(run: RunFolder, named: Path) -> tuple[Path | None, Path | None]:
-    """A whole model's folder, or else a checkpoint. An unfinished run stands for its last checkpoint."""
-    if named.resolve() != run.path:
-        return (None, named) if named.resolve().name.startswith("step-") else (named, None)
-    if run.summary_file.exists() and run.model.exists():
-        return run.model, None
-    return None, run.checkpoint(run.checkpoints()[-1])
+    """The model's folder, if it has one, and any checkpoint to lay over it. An unfinished run stands for its last."""
+    if named.resolve() == run.path:
+        is_finished = run.summary_file.exists() and run.model.exists()
+        named = run.model if is_finished else run.checkpoint(run.checkpoints()[-1])
+    if file := damaged_file(named):
+        raise UsageError(
+            f"{file} is damaged; name another checkpoint, or run the same `worldloop train` to repair the run"
+        )
+    return (run.initial_folder(), named) if named.resolve().name.startswith("step-") else (named, None)

@@ -14,13 +14,21 @@ from typing import Any
 
 from worldloop.episode import derive_seed
 from worldloop.errors import RunError, UsageError, locate, suggest
+from worldloop.objects import is_object, object_named
 
 
 def import_named(name: str, kind: str, fits: Callable[[object], bool], argument: str | None = None) -> Any:
-    """Returns what `path/to/file.py:name` or `package.module:name` names.
+    """Returns what `path/to/file.py:name` or `package.module:name` names, or an object that was passed from Python.
 
     `fits` picks what to suggest in its place. With `argument`, it must be a function that takes that one argument.
     """
+    found = object_named(name) if is_object(name) else _attribute(name, kind, fits)
+    if argument:
+        require_call(name, found, argument)
+    return found
+
+
+def _attribute(name: str, kind: str, fits: Callable[[object], bool]) -> Any:
     source, _, attribute = name.rpartition(":")
     if name.endswith(".py") or not source:
         raise UsageError(f'"{name}" names no {kind}; write it as {name}:{"ClassName" if kind == "class" else "name"}')
@@ -36,8 +44,6 @@ def import_named(name: str, kind: str, fits: Callable[[object], bool], argument:
     if (found := getattr(module, attribute, None)) is None:
         others = [key for key, value in vars(module).items() if fits(value)]
         raise UsageError(f'{source} has no {kind} "{attribute}"; {suggest(attribute, others)}')
-    if argument:
-        require_call(name, found, argument)
     return found
 
 

@@ -40,6 +40,23 @@ app = typer.Typer(
 app.add_typer(wm.app, name="wm")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version  # slow to import
+
+        print(f"worldloop {version('worldloop')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def _warn_unless(held_out: bool) -> None:
     if not held_out:
         output.print(
@@ -57,6 +74,10 @@ def train(
     as_json: AsJson = False,
     gpu_memory: Annotated[
         float | None, typer.Option(help="For --dry-run: a GPU's memory in GiB, such as 24. Says what fits there.")
+    ] = None,
+    from_checkpoint: Annotated[
+        Path | None,
+        typer.Option("--from", help="Fork: go on from this checkpoint, or this run's last, in a new --out."),
     ] = None,
 ) -> None:
     """Run a recipe. Run it again to resume."""
@@ -81,7 +102,7 @@ def train(
     from worldloop.training.loop import train
 
     with stoppable(resumes=True), results_only(as_json), Display() as display:
-        summary = train(settings, out, watcher=display)
+        summary = train(settings, out, watcher=display, from_checkpoint=from_checkpoint)
     if not summary:  # under torchrun, the first rank reports
         return
     if as_json:
@@ -102,6 +123,32 @@ def train(
 
 app.command()(compare.sweep)
 app.command()(compare.view)
+
+
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(help="A checkpoint, or a run, which stands for its last one.")],
+    out: Annotated[Path, typer.Option(help="A new folder.")],
+    best: Annotated[bool, typer.Option("--best", help="Take the checkpoint with the best validation score.")] = False,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA's adapter alone, and merge nothing.")] = False,
+    dtype: Annotated[
+        str | None, typer.Option(help="float32, bfloat16 or float16. By default the base model's.")
+    ] = None,
+    push: Annotated[str | None, typer.Option(metavar="REPO", help="Also upload it to the Hugging Face Hub.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Make that repository public, if it is new.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a trained model to a folder, with its prompts and a model card."""
+    from worldloop.exports.folder import export
+
+    with results_only(as_json):
+        done = export(source, out, best=best, adapter=adapter, dtype=dtype, push=push, public=public)
+    if as_json:
+        print(json.dumps(done))
+    else:
+        output.print(
+            f"Step {done['step']} is in {out}, in {done['dtype']}." + f" It is uploaded to {push}." * bool(push)
+        )
 
 
 @app.command("eval")
@@ -130,7 +177,7 @@ def evaluate(
     judge: Annotated[str | None, typer.Option(help="The model that scores statements about a state in words.")] = None,
     judge_base_url: BaseUrl = None,
     judge_served: JudgeApi = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
     processor: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Such as do_image_splitting=false.")
     ] = None,

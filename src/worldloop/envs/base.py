@@ -16,6 +16,7 @@ from worldloop.envs.names import label_of
 from worldloop.envs.options import with_switches
 from worldloop.episode import SUCCESS, Message, Observation, Reference, State, Step
 from worldloop.errors import EnvBusy, EnvError, RunError, UsageError, locate
+from worldloop.objects import with_objects
 from worldloop.plugins import is_interruption
 
 DEFAULT_TIMEOUT = 300.0
@@ -76,7 +77,7 @@ class Env(ABC):
     @asynccontextmanager
     async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator["Maker"]:
         """Opens what all instances share, such as a model, and gives their maker. `folder` is the job's own."""
-        arguments = with_switches(cls, options)
+        arguments = with_objects(with_switches(cls, options))
         yield lambda: cls(**arguments)
 
     @abstractmethod

@@ -2,14 +2,16 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from worldloop.envs.base import Env
+from worldloop.envs.base import Env, Maker
 from worldloop.envs.names import ADAPTERS, FORMS, check_address, is_address, split_adapter
 from worldloop.envs.options import require_known
 from worldloop.errors import UsageError, suggest
+from worldloop.objects import is_object, with_objects
 from worldloop.plugins import import_named
 
 BUILT_IN: Mapping[str, str] = {
@@ -97,13 +99,43 @@ def _import_class(name: str) -> type[Env]:
             f'unknown environment "{name}", and your own is written file.py:Class; {suggest(name, BUILT_IN)}'
         )
     found = import_named(name, "class", lambda value: _is_env(value) and value is not Env)
+    if is_object(name) and callable(found) and not isinstance(found, type):
+        return type("Factory", (_Factory,), {"name": name, "make": staticmethod(found)})
     if not _is_env(found) and hasattr(found, "system_prompt"):
         raise UsageError(f"{name} looks like one of VAGEN's environments; name it as vagen:{name}")
     if not _is_env(found):
-        raise UsageError(f"{name} must be a subclass of worldloop.Env")
+        raise UsageError(
+            f"{name} must be a subclass of worldloop.Env{', or a function that makes one' * is_object(name)}"
+        )
     if inspect.isabstract(found):
         raise UsageError(f"{name} must define {' and '.join(sorted(found.__abstractmethods__))}")
     return found
+
+
+class _Factory(Env):
+    """Stands for a function that makes environments. It is only prepared, and has no instances of its own."""
+
+    name: str
+    make: Callable[..., Any]
+
+    @classmethod
+    @asynccontextmanager
+    async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator[Maker]:
+        try:
+            inspect.signature(cls.make).bind(**options)
+        except TypeError as error:
+            raise UsageError(f"{cls.name} is called with the environment's options: {error}") from None
+        made: list[Env] = []
+
+        def checked() -> Env:
+            if not isinstance(env := cls.make(**with_objects(dict(options))), Env):
+                raise UsageError(f"{cls.name} must return a worldloop.Env, and not {type(env).__name__}")
+            if any(env is other for other in made):
+                raise UsageError(f"{cls.name} must make a new environment at each call, since episodes run at once")
+            made[:] = [env]
+            return env
+
+        yield checked
 
 
 def _is_env(value: object) -> bool:

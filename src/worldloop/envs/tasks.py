@@ -127,6 +127,9 @@ class Tasks:
             raise UsageError(f"{self.spec.label} has no {split} tasks (it has {counts}); {fix}")
         return None if self._declared is None else len(self._declared[split])
 
+    def has(self, split: Split) -> bool:
+        return self._declared is None or bool(self._declared[split])
+
     def declared_seeds(self, most: int) -> list[int]:
         """Up to `most` seeds of a finite environment, spread evenly over all its tasks."""
         seeds = [seed for split in get_args(Split) for seed in self._declared[split]] if self._declared else []

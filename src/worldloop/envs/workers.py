@@ -17,6 +17,7 @@ from worldloop.envs.loading import env_class
 from worldloop.envs.proxy import EnvProxy, attributes_of
 from worldloop.episode import Step
 from worldloop.errors import EnvError, RunError, UsageError, first_line
+from worldloop.objects import pack_objects, receive_objects
 
 
 class InWorker(EnvProxy):
@@ -29,7 +30,7 @@ class InWorker(EnvProxy):
     async def start(cls, spec: EnvSpec, folder: Path | None) -> Self:
         env = cls(await Child.start(__name__))
         try:
-            await env.forward("__init__", spec, folder)
+            await env.forward("__init__", spec, folder, pack_objects([spec.name, spec.options]))
         except BaseException:
             await env._child.stop()
             raise
@@ -64,7 +65,8 @@ async def _serve(parent: Parent) -> None:
             name, arguments = pickle.loads(request)
             try:
                 if name == "__init__":
-                    spec, folder = arguments
+                    spec, folder, objects = arguments
+                    receive_objects(objects)
                     with named_failures(spec, name):
                         prepared = env_class(spec.name, spec.options).prepare(spec.options, folder)
                         env, result = await awaited((await shared.enter_async_context(prepared))()), None

@@ -13,21 +13,33 @@ from worldloop.recipes.validation import validate
 
 log = logging.getLogger(__name__)
 
+TABLES = frozenset({"data", "validation", "test"})
+"""The options that name a table."""
+
 
 def chosen_envs(
-    env: str | Sequence[str], options: Mapping[str, Any], limits: Mapping[str, Any], recipe: Recipe | None
+    env: str | Sequence[Any], options: Mapping[str, Any], limits: Mapping[str, Any], recipe: Recipe | None
 ) -> list[EnvSpec]:
     """The environments to evaluate. An option is for all, unless it begins with a label, as `navigation.size` does.
 
     `limits` are keys of a recipe's `envs`, such as `max_turns`. Those that are None are left as they are.
     """
     given = [env] if isinstance(env, str) else env
-    if not isinstance(given, Sequence) or not given or not all(isinstance(name, str) for name in given):
-        raise UsageError("env must be a name, such as frozenlake, path/to/file.py:Class or package.module:Class")
-    names = dict.fromkeys(name for one in given for name in _names_in(one))
+    if not given or not all(isinstance(one, str | dict) for one in given):
+        raise UsageError("env must be a name such as frozenlake or path/to/file.py:Class, an Env class, or a Dataset")
+    names = dict.fromkeys(name for one in given if isinstance(one, str) for name in _names_in(one))
+    entries = [*({"name": name} for name in names), *(one for one in given if isinstance(one, dict))]
     limits = {key: value for key, value in limits.items() if value is not None}
-    settings = [validate(EnvSettings, {"name": anchor(name), **limits}, lambda _: "env") for name in names]
-    specs = [_as_trained(spec, name, recipe) for name, spec in zip(names, labelled(settings), strict=True)]
+    settings = [validate(EnvSettings, entry | limits, lambda _: "env") for entry in entries]
+    specs = []
+    for entry, spec in zip(
+        entries, labelled([one.model_copy(update={"name": anchor(one.name)}) for one in settings]), strict=True
+    ):
+        trained = _as_trained(spec, entry["name"], recipe)
+        # A table of its own takes the place of all the run's.
+        kept = {key: value for key, value in trained.options.items() if not (key in TABLES and "data" in spec.options)}
+        own = {key: getattr(spec, key) for key in entry if key not in ("name", "options")}
+        specs.append(replace(trained, options={**kept, **spec.options}, **own))
     labels = [spec.label for spec in specs]
     for key in options:
         if (label := key.rpartition(".")[0]) and label not in labels:

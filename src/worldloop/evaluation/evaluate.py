@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -16,11 +17,13 @@ from worldloop.envs.tasks import Split, Task, Tasks
 from worldloop.episode import Episode
 from worldloop.errors import EnvError, UsageError, suggest
 from worldloop.evaluation.controls import control_figures, score_controls
-from worldloop.evaluation.env_specs import chosen_envs
+from worldloop.evaluation.env_specs import TABLES, chosen_envs
 from worldloop.evaluation.held_out import EpisodeCache, check_rows, play_held_out, repeated
 from worldloop.model_loader import open_actor, open_statement_judge, run_of
 from worldloop.models.api.cache import usage_in
 from worldloop.models.api.model import ApiModel
+from worldloop.objects import add_object, given
+from worldloop.recipes.from_python import as_data, as_list, rewards_section, table_options
 from worldloop.recipes.rewards import RewardJudgeSettings, RewardSettings
 from worldloop.recipes.schema import AgentSettings, MemorySettings, ModelSettings, Recipe
 from worldloop.recipes.sources import ModelSource, source_of
@@ -30,8 +33,10 @@ from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import Actor
 from worldloop.rollout.scores import Scores, by_env, over_samples, score, with_custom_parts
 from worldloop.rollout.scripted import SCRIPTED, Scripted
+from worldloop.runs.agent_file import exported_settings
 from worldloop.runs.files import encode, write_text
 from worldloop.runs.folder import RunFolder
+from worldloop.runs.notebook import progress_shown, scores_html
 from worldloop.runs.report import write_report
 from worldloop.runs.result_cache import identity
 from worldloop.runs.watcher import Watcher
@@ -40,7 +45,6 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_EPISODES = 100
 _STORED_EPISODES = 200
-_DATA = {"data", "validation", "test"}
 
 
 @dataclass(frozen=True)
@@ -72,10 +76,16 @@ class Evaluation:
         figures = asdict(self.scores) | control_figures(self.controls)
         return subject | figures | {"usage": self.usage} | ({"by_env": parts} if parts else {})
 
+    def _repr_html_(self) -> str:
+        rows = [(label, asdict(part.scores)) for label, part in (*self.by_env.items(), (self.env, self))]
+        rows += [(f"control, {name.replace('_', ' ')}", row) for name, row in self.controls.items()]
+        warning = "" if self.held_out else " They may have been trained on."
+        return scores_html(f"{self.model} on {self.split} tasks.{warning}", rows, next(iter(self.episodes), None))
+
 
 def evaluate(
-    env: str | Sequence[str],
-    model: str | Path,
+    env: Any,
+    model: Any,
     *,
     base_url: str | None = None,
     api: Mapping[str, Any] | None = None,
@@ -91,17 +101,18 @@ def evaluate(
     agent: Mapping[str, Any] | None = None,
     judge: Mapping[str, Any] | None = None,
     device: str = "auto",
-    processor: Mapping[str, Any] | None = None,
+    processor: Any = None,
     template: Mapping[str, Any] | None = None,
     controls: bool | None = None,
     out: str | Path | None = None,
     watcher: Watcher | None = None,
+    rewards: Any = None,
 ) -> Evaluation:
     """Scores a model on held-out tasks. A run brings its own settings, which these arguments override.
 
     Args:
-        env: An environment's name, several names, or `suite`.
-        model: A hub id, a model's folder, a run or its checkpoint, an API model's name, `expert` or `random`.
+        env: A name, `suite`, an `Env` class, a function that makes an `Env`, a `datasets.Dataset`, or a list of them.
+        model: A hub id, a folder, a run or its checkpoint, a loaded model, an API model's name, `expert` or `random`.
         base_url: The OpenAI-compatible server of an API model.
         api: An API model's settings, such as `token_budget`. `served` is another name for it.
         episodes: The number of tasks.
@@ -110,10 +121,12 @@ def evaluate(
         options: The environments' options. `max_turns`, `actions_per_turn`, `workers` and `timeout` are as in `envs`.
         agent: Keys of a recipe's `agent`.
         judge: Keys of a recipe's `rewards.judge`.
-        device: Where a local model runs. `processor` and `template` add to its keys of those names.
+        device: Where a local model runs. `processor` and `template` add to its keys of those names. For a loaded
+            model, `processor` is its processor or tokenizer.
         controls: Also score the best constant answer and blanked images. By default, unless an API model is used.
         out: A folder for the scores, the episodes and a report. An interrupted evaluation resumes from it.
         watcher: Is told of the progress.
+        rewards: Custom rewards, as for `train`, in place of the run's own.
 
     Example:
         print(worldloop.evaluate("frozenlake", "runs/demo", episodes=100).scores.success_rate)
@@ -123,6 +136,14 @@ def evaluate(
             raise UsageError(f"{name} must be a whole number of 1 or more, not {count!r}")
     if split not in get_args(Split):
         raise UsageError(f'unknown split "{split}"; {suggest(split, get_args(Split))}')
+    objects: dict[str, Any] = {}
+    if not isinstance(model, str | os.PathLike):
+        from worldloop.models.given import GivenModel  # It imports torch.
+
+        model, processor = add_object(objects, GivenModel.checked(model, processor), type(model).__name__), None
+    elif not isinstance(processor, Mapping | None):
+        raise UsageError("a loaded processor goes with a loaded model; for a model's name, give its arguments")
+    custom = None if rewards is None else as_data(rewards_section(rewards), objects)
     source = source_of(str(model), base_url, {"device": device, **(served or {}), **(api or {})})
     if (processor or template) and (base_url or source.name in SCRIPTED):
         fix = "for an API model, try --api 'extra_body={chat_template_kwargs: {enable_thinking: false}}'"
@@ -131,28 +152,36 @@ def evaluate(
     run = run_of(source)
     recipe = run.recipe() if run else None
     limits = {"max_turns": max_turns, "actions_per_turn": actions_per_turn, "workers": workers, "timeout": timeout}
+    settings = {**(dict(recipe.agent) if recipe else exported_settings(source.name)), **(agent or {})}
+    envs, options = as_data({"envs": as_list(env)}, objects)["envs"], as_data(options or {}, objects)
+    has_own_data = TABLES.intersection(options) or any(isinstance(one, dict) for one in envs)
+    for table in (one for one in envs if isinstance(one, dict) and one.get("name") == "dataset"):
+        table["options"] = table_options(table.get("options", {}), bool(custom), settings.get("strategy"))
     job = _Job(
         source,
-        chosen_envs(env, options or {}, limits, recipe),
+        chosen_envs(envs, options, limits, recipe),
         split,
-        episodes or (recipe.evaluation.episodes if recipe and not _DATA.intersection(options or ()) else None),
+        episodes or (recipe.evaluation.episodes if recipe and not has_own_data else None),
         samples,
-        validate(AgentSettings, {**dict(recipe.agent if recipe else {}), **(agent or {})}, lambda _: "agent"),
+        validate(AgentSettings, settings, lambda _: "agent"),
         validate(RewardJudgeSettings, dict(judge), lambda _: "the judge") if judge else None,
         (recipe.memory if recipe else MemorySettings()).concurrency,
-        watcher or Watcher(),
+        Watcher(),
         validate(ModelSettings, arguments, lambda _: "the model"),
         controls,
         recipe,
-        run.tables() if run and not _DATA.intersection(options or ()) else {},
+        run.tables() if run and not has_own_data else {},
+        validate(RewardSettings, custom, lambda _: "rewards") if custom else None,
     )
     if samples > 1 and job.settings.temperature == 0:
         raise UsageError("at temperature 0 all samples are the same; raise it with --agent temperature=0.7")
     folder = RunFolder(Path(out)) if out else None
-    with folder.claim("eval") if folder else contextlib.nullcontext():
+    with given(objects), progress_shown(watcher) as shown, folder.claim("eval") if folder else contextlib.nullcontext():
+        job = replace(job, watcher=shown)
         if folder:
             job.check_not_replacing(folder)
-        finished = EpisodeCache(folder.finished_file if folder else None, job.settings.representation)
+        # An object may have changed since the last try, and its name would not show that.
+        finished = EpisodeCache(folder.finished_file if folder and not objects else None, job.settings.representation)
         result = run_interruptibly(job.run(run.path if run else None, folder.path if folder else None, finished))
         if folder:
             _save(result, folder, job.settings)
@@ -176,6 +205,7 @@ class _Job:
     controls: bool | None
     recipe: Recipe | None
     tables: Mapping[str, str]  # The digests that the run's tables had.
+    rewards: RewardSettings | None
 
     def check_not_replacing(self, folder: RunFolder) -> None:
         subject = [self.source.name, ", ".join(spec.label for spec in self.specs), self.split]
@@ -221,7 +251,9 @@ class _Job:
         return replace(whole, usage=usage | usage_in(own), by_env=parts if len(parts) > 1 else {}, controls=controls)
 
     def _custom_rewards(self, spec: EnvSpec) -> Rewards | None:
-        """The run's own reward functions, for an environment that the run had."""
+        """Those that were asked for, or else the run's own reward functions, for an environment that the run had."""
+        if self.rewards:
+            return Rewards(RewardSettings(own=self.rewards.own), training=False)
         known = [*self.recipe.env_specs(), *self.recipe.test_specs()] if self.recipe else []
         if not (self.recipe and self.recipe.rewards.own and any(same_env(one.name, spec.name) for one in known)):
             return None
@@ -233,8 +265,8 @@ class _Job:
 
     def _given(self) -> list[Any]:
         """The model's arguments that replies depend on. Those that are absent leave a kept episode's key as it was."""
-        given = {"processor": self.arguments.processor, "template": self.arguments.template}
-        return [{name: arguments} for name, arguments in given.items() if arguments]
+        own = {"processor": self.arguments.processor, "template": self.arguments.template}
+        return [{name: arguments} for name, arguments in own.items() if arguments]
 
     async def _score_controls(
         self,

@@ -122,8 +122,10 @@ def extend(
     """
     sampling, own = sequences[0].sampling, policy.indices(range(len(sequences)) if rows is None else rows)
     distribution = policy.log_softmax(logits, sampling.temperature)
+    if distribution.is_mps:  # which has no float64
+        distribution, own, values = distribution.cpu(), own.cpu(), None if values is None else values.cpu()
     if sampling.temperature:
-        uniform = to_device(np.array([sequence.random.random() for sequence in sequences]), policy.device)
+        uniform = to_device(np.array([sequence.random.random() for sequence in sequences]), own.device)
         chosen = draw(_truncate(distribution.exp(), sampling), own, uniform)
     else:
         chosen = distribution.argmax(-1)[own]

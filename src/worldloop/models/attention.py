@@ -38,7 +38,7 @@ _ALIGNMENT = 8  # On CUDA, torch copies a mask of any other width in every layer
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """Copies an array without waiting for the work that a GPU has been given, which takes pinned memory."""
     tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 @dataclass(frozen=True)

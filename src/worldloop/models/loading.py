@@ -14,6 +14,7 @@ import transformers
 from worldloop.errors import UsageError, first_line
 from worldloop.models.cpu import widen_tower
 from worldloop.models.feature_cache import FeatureCache
+from worldloop.models.given import restore_given
 from worldloop.models.lora import add_lora, four_bits, keep_trainable, merged
 from worldloop.models.policy_model import PolicyModel
 from worldloop.models.renderer import ChatRenderer
@@ -82,6 +83,8 @@ def assemble_policy(
     adapter = add_lora(model, modules, settings.lora, seed) if settings.lora and training else None
     if adapter is not None and model.name_or_path == model.config.name_or_path:
         adapter.peft_config["default"].revision = settings.revision  # so that the saved adapter names its exact base
+    if folder and training and device.type != "meta":
+        restore_given(model, folder)
     if memory.activation_checkpointing and training:
         if not model.supports_gradient_checkpointing:
             raise UsageError(
@@ -103,13 +106,22 @@ def assemble_policy(
 
 def export(policy: PolicyModel, folder: Path) -> None:
     """Saves a folder that plain transformers loads. An adapter is saved too, and then merged into `policy`."""
+    if policy.adapter is not None:
+        save_adapter(policy, folder / "adapter")
+    save_merged(policy, folder)
+
+
+def save_adapter(policy: PolicyModel, folder: Path) -> None:
+    policy.adapter.save_pretrained(folder, save_embedding_layers=False)
+    if quantization := getattr(policy.model.config, "quantization_config", None):
+        quantization.to_json_file(folder / "quantization_config.json")
+
+
+def save_merged(policy: PolicyModel, folder: Path, dtype: torch.dtype | None = None) -> None:
+    """Merges any adapter into `policy`, and saves it in float32, or in `dtype`."""
     model = policy.model
     policy.enable(())
     widen_tower(model)
-    if policy.adapter is not None:
-        policy.adapter.save_pretrained(folder / "adapter", save_embedding_layers=False)
-        if quantization := getattr(model.config, "quantization_config", None):
-            quantization.to_json_file(folder / "adapter" / "quantization_config.json")
     if policy.adapter is not None or policy.scratch:
         # In bfloat16 the merge would round most of a small update away.
         for weight in (weight for weight in model.parameters() if weight.is_floating_point()):
@@ -117,13 +129,25 @@ def export(policy: PolicyModel, folder: Path) -> None:
     if policy.adapter is not None:
         model = merged(policy.adapter)
     model.generation_config.eos_token_id = sorted(policy.renderer.stop_ids)
-    model.save_pretrained(folder, max_shard_size=LARGEST_FILE)
+    (model.to(dtype) if dtype else model).save_pretrained(folder, max_shard_size=LARGEST_FILE)
     policy.renderer.processor.save_pretrained(folder)
+
+
+def saved_type(settings: ModelSettings, folder: Path | None) -> torch.dtype:
+    """The type that a model's files hold its weights in."""
+    source, revision = str(folder or settings.name), settings.revision
+    while base := _base_of_adapter(source, revision):
+        source, revision = base, None
+    hub = {"revision": revision, "trust_remote_code": settings.trust_remote_code}
+    config = transformers.AutoConfig.from_pretrained(source, **hub)
+    return config.dtype or config.get_text_config().dtype or torch.float32
 
 
 def find_device(name: str) -> torch.device:
     name = device_kind(name) if name == "auto" else name
     kind, _, number = name.partition(":")
+    if name == "mps" and torch.backends.mps.is_available():
+        return torch.device("mps", 0)
     if name == "cpu" or (kind == "cuda" and (number or "0") in map(str, range(torch.cuda.device_count()))):
         return torch.device(name)
     raise UsageError(f'there is no device "{name}" here (CUDA devices: {torch.cuda.device_count()}); use auto or cpu')

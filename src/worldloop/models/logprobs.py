@@ -15,7 +15,7 @@ from worldloop.models.attention import Integers
 from worldloop.models.policy_model import PolicyModel
 from worldloop.models.shared_prefix import SharedPrefix, lay_out, pack, plain_inputs
 
-CHUNK_LOGITS = {"cpu": 6 * 2**20, "cuda": 2**27}
+CHUNK_LOGITS = {"cpu": 6 * 2**20, "cuda": 2**27, "mps": 2**25}
 
 
 def read_distribution(distribution: Tensor, targets: Tensor, entropy_gradient: bool) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from worldloop.algorithms.presets import PRESETS
 from worldloop.envs.loading import same_env, source_file
+from worldloop.objects import objects_in, source_digest
 from worldloop.recipes.algorithm import AlgorithmSettings
 from worldloop.recipes.paths import PATH_OPTIONS
 from worldloop.recipes.schema import Recipe
@@ -80,9 +81,9 @@ def unseeded(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def code_of(recipe: Recipe) -> dict[str, str]:
-    """A digest of each Python file that the recipe names, by the file's name. What those import is not followed."""
+    """A digest of each Python file, class and function that the recipe names. What those import is not followed."""
     names = [value for _, value in _leaves(recipe.model_dump(mode="json"), "") if isinstance(value, str)]
-    digests = {}
+    digests = {name: digest for name in objects_in(names) if (digest := source_digest(name))}
     for name in names:
         with suppress(OSError, ValueError, RuntimeError):  # An option need not be a path.
             if file := source_file(name):

@@ -1,10 +1,12 @@
 """From a name or a file, and `key=value` overrides, to a validated recipe."""
 
+import copy
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -37,21 +39,45 @@ def find_recipe(source: str | Path) -> Path:
     return path
 
 
-def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
     """Reads and validates a recipe.
 
     Args:
-        source: A built-in recipe's name, or a YAML file.
+        source: A built-in recipe's name, a YAML file, or a dictionary with the same keys.
         overrides: Settings to change, each as `key=value`.
 
     Example:
         recipe = worldloop.load_recipe("demo", ["seed=1", "stages.rl.lr=1e-4"])
     """
-    path, overrides = find_recipe(source), [overrides] if isinstance(overrides, str) else overrides
+    return read_recipe(source).validated([overrides] if isinstance(overrides, str) else overrides)
+
+
+@dataclass(frozen=True)
+class RawRecipe:
+    """Settings that are not yet validated, with the place of each key. Paths are looked for in `folders`."""
+
+    name: str
+    data: dict[str, Any]
+    lines: Mapping[KeyPath, str]
+    folders: Sequence[Path]
+
+    def validated(self, overrides: Sequence[str] = ()) -> Recipe:
+        return anchored(_validated(copy.deepcopy(self.data), overrides, self.lines, self.name), self.folders)
+
+
+def read_recipe(source: str | Path | Mapping[str, Any]) -> RawRecipe:
     files: list[Path] = []
+    if isinstance(source, Mapping):
+        data, lines = _extended(dict(source), {("extends",): "extends"}, Path(), "the recipe", files)
+        return RawRecipe("the recipe", data, lines, [file.parent for file in files])
+    path = find_recipe(source)
     data, lines = _read(path, str(source), files)
     with suppress(OSError, ValueError, LookupError, TypeError):  # Only a run's own recipe has this beside it.
         data = relocated(data, Path(json.loads(path.with_name("run.json").read_bytes())["path"]), path.resolve().parent)
+    return RawRecipe(str(source), data, lines, [file.parent for file in files])
+
+
+def _validated(data: dict[str, Any], overrides: Sequence[str], lines: Mapping[KeyPath, str], source: str) -> Recipe:
     overridden: dict[KeyPath, str] = {}
     for override in overrides:
         changed = _override(data, override)
@@ -66,9 +92,9 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         known = next((key[:end] for end in range(len(key), 0, -1) if key[:end] in lines), None)
         # A fault of a whole section may as well come from an override of one of its keys.
         inside = [override for changed, override in overridden.items() if key and changed[: len(key)] == key]
-        return (lines[known] if known else str(source)) + "".join(f", with {override}" for override in inside[-2:])
+        return (lines[known] if known else source) + "".join(f", with {override}" for override in inside[-2:])
 
-    return anchored(validate(Recipe, data, where), [file.parent for file in files])
+    return validate(Recipe, data, where)
 
 
 def _read(path: Path, source: str, files: list[Path]) -> tuple[dict[str, Any], dict[KeyPath, str]]:
@@ -84,17 +110,24 @@ def _read(path: Path, source: str, files: list[Path]) -> tuple[dict[str, Any], d
         raise UsageError(f"cannot read {source}: {error.strerror}") from None
     if not isinstance(document.data, dict):
         raise UsageError(f"{source}: a recipe needs the keys model, envs and stages; `worldloop list demo` shows one")
+    lines = {key: f"{source}:{line}" for key, line in document.lines.items()}
+    return _extended(document.data, lines, path.parent, source, files)
+
+
+def _extended(
+    data: dict[str, Any], lines: dict[KeyPath, str], folder: Path, source: str, files: list[Path]
+) -> tuple[dict[str, Any], dict[KeyPath, str]]:
     try:
         # The copy parts whatever YAML aliases joined, so that an override changes one place.
-        data = json.loads(json.dumps(document.data))
-    except TypeError as error:
-        raise UsageError(f"{source}: put quotes around dates and the like: {error}") from None
-    lines = {key: f"{source}:{line}" for key, line in document.lines.items()}
+        data = json.loads(json.dumps(data))
+    except (TypeError, ValueError) as error:
+        fix = "put quotes around dates and the like" if files else "give objects straight to train or sweep"
+        raise UsageError(f"{source}: {fix}: {error}") from None
     if "extends" not in data:
         return data, lines
     name = str(data.pop("extends"))
     try:
-        parent = find_recipe(path.parent / name if (path.parent / name).is_file() else name)
+        parent = find_recipe(folder / name if (folder / name).is_file() else name)
     except UsageError as error:
         raise UsageError(f"{lines['extends',]}: {error}") from None
     if parent.resolve() in files or len(files) == MAX_DEPTH:

@@ -70,13 +70,13 @@ class NanoSettings(Section):
 
 class ModelSettings(Named):
     name: str
-    """A hub id, a folder, or `nano`."""
+    """A hub id, a folder, a run or any of its checkpoints, or `nano`."""
     revision: str | None = None
     """The hub's branch, tag or commit to load."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model. Set it only for code that you have read."""
     device: str = "auto"
-    """`cpu`, `cuda` or `cuda:N`. `auto` takes CUDA if there is one."""
+    """`cpu`, `cuda`, `cuda:N`, or `mps` for an Apple GPU, which has not been run. `auto` takes CUDA if there is one."""
     dtype: Literal["auto", "fastest", "float32", "bfloat16"] = "auto"
     """The type to compute in. `auto` is bfloat16 on CUDA, and `fastest` also on a CPU that has instructions for it."""
     lora: LoraSettings | None = None

@@ -75,8 +75,9 @@ class Rewards:
         return {name: reward.state_dict() for name, reward in self._rewards.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, saved in state.items():
-            self._rewards[name].load_state_dict(saved)
+        """A fork may have other rewards than the run that saved the state."""
+        for name in state.keys() & self._rewards.keys():
+            self._rewards[name].load_state_dict(state[name])
 
 
 async def compute_rewards(group: Sequence[Episode], rewards: Sequence[Reward]) -> list[Episode]:

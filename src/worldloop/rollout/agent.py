@@ -5,10 +5,17 @@ from dataclasses import dataclass, replace
 from PIL import Image
 
 from worldloop.envs.pool import EnvHandle
-from worldloop.episode import Episode, Message, Observation, Representation, State, Turn
+from worldloop.episode import Episode, Message, Observation, Reply, Representation, State, Turn
 from worldloop.errors import UsageError
 from worldloop.models.base import Sampling
-from worldloop.reasoning.strategies import REQUIRED_STRATEGIES, STATEMENT_FIELDS, STRATEGIES, Strategy, ToolCallStrategy
+from worldloop.reasoning.strategies import (
+    REQUIRED_STRATEGIES,
+    STATEMENT_FIELDS,
+    STRATEGIES,
+    Parsed,
+    Strategy,
+    ToolCallStrategy,
+)
 from worldloop.reasoning.tool_calls import Tools
 from worldloop.recipes.schema import AgentSettings
 from worldloop.rewards.judge import StatementJudge
@@ -81,6 +88,13 @@ class Agent:
         """The conversation that asks for the episode's next reply."""
         messages = self._messages(episode)
         return [replace(one, content=_blanked(one.content)) for one in messages] if self.blank_images else messages
+
+    def read(
+        self, reply: Reply, actions_per_turn: int, separator: str, lenient: bool
+    ) -> tuple[Parsed, tuple[str, ...]]:
+        """A reply's fields and its actions. A `lenient` environment gets the whole of one that has no action."""
+        parsed = self.strategy.parse(reply)
+        return parsed, self.strategy.actions(parsed, actions_per_turn, separator) or (reply.whole,) * lenient
 
     def _messages(self, episode: Episode) -> list[Message]:
         turns, observation = episode.turns, episode.last_observation or Observation()

@@ -140,10 +140,7 @@ class _EpisodeRunner:
         else:
             continues = agent.window is None and len(self.turns) + 1 < handle.max_turns
             reply = await self._ask(self.actor, agent.sampling.max_tokens, seed, continues)
-            parsed = agent.strategy.parse(reply)
-            actions = agent.strategy.actions(parsed, handle.actions_per_turn, handle.env.separator)
-            if not actions and handle.env.lenient:
-                actions = (reply.whole,)
+            parsed, actions = agent.read(reply, handle.actions_per_turn, handle.env.separator, bool(handle.env.lenient))
             outcome = await act(handle, self.observation, one_by_one(actions))
             after = await _state_after(handle, before)
         accuracy = handle.guard(

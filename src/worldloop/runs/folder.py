@@ -27,6 +27,7 @@ _CONTENTS = (
     "episodes",
     "checkpoints",
     "model",
+    "agent.json",
     "report.html",
     "recording",
     "versions",
@@ -136,7 +137,18 @@ class RunFolder:
         return Fixed(**read_record(self.marker).get("fixed", {}))
 
     def fix(self, choices: Fixed) -> None:
-        write_text(self.marker, encode(read_record(self.marker) | {"fixed": asdict(choices)}, indent=2))
+        self.note(fixed=asdict(choices))
+
+    def note(self, **fields: Any) -> None:
+        """Adds to `run.json`."""
+        write_text(self.marker, encode(read_record(self.marker) | fields, indent=2))
+
+    def noted(self, name: str, default: Any) -> Any:
+        return read_record(self.marker).get(name, default) if self.marker.is_file() else default
+
+    def initial_folder(self) -> Path | None:
+        """Where the model that the run began with is, if not under its own name."""
+        return self.initial_model if self.initial_model.exists() else None
 
     def tables(self) -> dict[str, str]:
         """Digests of the content of the run's tables, by their environments' labels."""
@@ -183,7 +195,7 @@ class RunFolder:
                 f"{self.path} holds a run with other settings: {'; '.join(map(str, refused[:3]))}{more}.\n"
                 "Step counts, memory, logging, the device, the cluster, time-outs, endpoints, token budgets and how "
                 "often to validate may change. Choose another --out for a new run, "
-                f"or train {self.recipe_file} to go on with this one."
+                f"with --from {self.path} for a fork of this one, or train {self.recipe_file} to go on with it."
             )
         taken = progress.step
         for index, (before, now) in enumerate(zip(old.stages[: progress.stage + 1], recipe.stages, strict=False)):
@@ -199,8 +211,9 @@ class RunFolder:
     def check_tasks(self, fingerprints: Mapping[str, str | None], tables: Mapping[str, str]) -> None:
         """Refuses to go on with other splits or other table content than the run began with."""
         record, now = read_record(self.marker), {"tasks": fingerprints, "tables": tables}
-        if not self.checkpoints() and not self.model.exists():
-            write_text(self.marker, encode(record | now, indent=2))
+        is_new_fork = "parent" in record and "tasks" not in record
+        if is_new_fork or (not self.checkpoints() and not self.model.exists()):
+            self.note(**now)
         elif changed := [
             name for key in now for name, old in record.get(key, {}).items() if now[key].get(name, old) != old
         ]:
@@ -268,8 +281,7 @@ class SweepFolder(RunFolder):
 
     def note_arms(self, arms: Sequence[str]) -> None:
         """Keeps the order in which they were first asked for."""
-        record = read_record(self.marker)
-        write_text(self.marker, encode(record | {"arms": [*dict.fromkeys([*record.get("arms", ()), *arms])]}, indent=2))
+        self.note(arms=[*dict.fromkeys([*self.noted("arms", ()), *arms])])
 
     def runs(self) -> list[RunFolder]:
         arms = read_record(self.marker).get("arms", ()) if self.marker.is_file() else ()

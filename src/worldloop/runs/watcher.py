@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
+
+Request = Literal["save", "stop"]
 
 
 class Watcher:
-    """Follows a run as it goes. Its methods do nothing until a subclass overrides them.
+    """Follows a run as it goes. A subclass overrides `begin`, `advance`, `end` or `row`, and may call the others.
 
     Example:
-        class Printer(Watcher):
+        class StopWhenSolved(Watcher):
             def row(self, row):
-                print(row["step"], row["kind"], row["score"])
+                if row["kind"] == "validation" and row["score"] > 0.95:
+                    self.stop()
     """
 
     def begin(self, activity: str, total: int, done: int = 0) -> None:
@@ -25,6 +28,22 @@ class Watcher:
 
     def row(self, row: dict[str, Any]) -> None:
         """A row was added to the metrics."""
+
+    def save(self) -> None:
+        """Call this to have the run save a checkpoint after the current step."""
+        vars(self).setdefault("_worldloop_requests", set()).add("save")
+
+    def stop(self) -> None:
+        """Call this to have the run save and stop after the current step. It can be resumed."""
+        vars(self).setdefault("_worldloop_requests", set()).add("stop")
+
+    def _take_requests(self) -> set[Request]:
+        return vars(self).pop("_worldloop_requests", set())
+
+
+def take_requests(watcher: Watcher) -> set[Request]:
+    """What the watcher has asked for since the last call. Any object with the first four methods can watch."""
+    return watcher._take_requests() if isinstance(watcher, Watcher) else set()
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 from ruamel.yaml import SequenceNode
 
 from worldloop.errors import UsageError
-from worldloop.recipes.loading import find_recipe, load_recipe
+from worldloop.recipes.loading import RawRecipe, read_recipe
 from worldloop.recipes.schema import Recipe
 from worldloop.recipes.yaml_reader import new_yaml, read_yaml
 from worldloop.text import valid_unicode
@@ -36,7 +36,7 @@ class Cell:
     recipe: Recipe
 
 
-def cells_of(source: str | Path, arguments: Sequence[str], seeds: int) -> list[Cell]:
+def cells_of(source: str | Path | RawRecipe, arguments: Sequence[str], seeds: int) -> list[Cell]:
     """Returns a validated recipe for every combination of values, with `seeds` seeds counted from its own."""
     axes = [_axis(argument) for argument in ([arguments] if isinstance(arguments, str) else arguments)]
     keys = [key for axis in axes for key in axis.keys]
@@ -50,14 +50,15 @@ def cells_of(source: str | Path, arguments: Sequence[str], seeds: int) -> list[C
     titles = iter(_titles(varied))
     title_of = [next(titles) if axis in varied else None for axis in axes]
     cells: list[Cell] = []
+    raw = source if isinstance(source, RawRecipe) else read_recipe(source)
     for values in itertools.product(*(axis.values for axis in axes)):
         overrides = [f"{key}={value}" for axis, value in zip(axes, values, strict=True) for key in axis.keys]
         name = ",".join(f"{title}={value}" for title, value in zip(title_of, values, strict=True) if title)
-        first = load_recipe(source, overrides)
+        first = raw.validated(overrides)
         if twin := next((cell for cell in cells if cell.recipe == first), None):
             raise UsageError(f"{twin.arm} and {name} are the same recipe; leave one out")
-        arm = _folder_name(name or find_recipe(source).stem, {cell.arm.lower() for cell in cells})
-        cells += [Cell(arm, load_recipe(source, [*overrides, f"seed={first.seed + n}"])) for n in range(seeds)]
+        arm = _folder_name(name or Path(raw.name).stem.removeprefix("the "), {cell.arm.lower() for cell in cells})
+        cells += [Cell(arm, raw.validated([*overrides, f"seed={first.seed + n}"])) for n in range(seeds)]
     return cells
 
 

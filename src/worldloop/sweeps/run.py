@@ -4,6 +4,7 @@ import json
 import logging
 import pickle
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,20 @@ import torch
 from worldloop.concurrency import all_of, run_interruptibly
 from worldloop.envs.child_process import Child, ChildDied, Parent
 from worldloop.errors import RunError, UsageError
+from worldloop.objects import given, pack_objects, receive_objects
 from worldloop.recipes.changes import settings_of, unseeded
+from worldloop.recipes.from_python import RecipeSource, read_arguments
 from worldloop.recipes.schema import Recipe
 from worldloop.runs.comparison import arms_of, compare
 from worldloop.runs.files import encode, remove, write_text
 from worldloop.runs.folder import RunFolder, SweepFolder
+from worldloop.runs.notebook import progress_shown
 from worldloop.runs.report import write_report
 from worldloop.runs.watcher import Watcher, activity
 from worldloop.sweeps.grid import Cell, cells_of
-from worldloop.sweeps.shared_stages import SharedStages
+from worldloop.sweeps.shared_stages import SharedStages, Stopped
 from worldloop.training.distributed.rpc import torchruns_ranks
+from worldloop.training.initial_model import with_model
 from worldloop.training.preflight import dry_run
 
 log = logging.getLogger(__name__)
@@ -55,23 +60,28 @@ class SweepRun:
 
 
 def sweep(
-    recipe: str | Path,
+    recipe: RecipeSource,
     grid: Sequence[str],
     out: str | Path,
     *,
     seeds: int = 3,
     jobs: int = 1,
     watcher: Watcher | None = None,
+    model: Any = None,
+    processor: Any = None,
+    envs: Any = None,
+    rewards: Any = None,
 ) -> dict[str, Any]:
     """Runs a recipe with each combination of some settings and several seeds, or resumes that.
 
     Args:
-        recipe: A built-in recipe's name, or a YAML file.
+        recipe: As for `train`.
         grid: Each setting with its values, as `key=a,b,c`.
         out: The sweep's folder.
         seeds: Runs of each combination, from the recipe's seed on.
         jobs: Runs at a time, each in a process of its own.
         watcher: Is told of the progress.
+        model: As for `train`, as are `processor`, `envs` and `rewards`. A loaded model is left as it is.
 
     Returns:
         The comparison of all the runs in `out`, those of earlier sweeps included.
@@ -83,7 +93,13 @@ def sweep(
         raise UsageError("a sweep does not run under torchrun; set cluster.learners in its place")
     if jobs < 1:
         raise UsageError(f"jobs must be 1 or more, not {jobs}")
-    cells, folder, watcher = cells_of(recipe, grid, seeds), SweepFolder(Path(out)), watcher or Watcher()
+    raw, objects = read_arguments(recipe, envs, rewards)
+    cells = cells_of(with_model(raw, objects, model, processor), grid, seeds)
+    with given(objects), progress_shown(watcher) as shown:
+        return _sweep(cells, SweepFolder(Path(out)), jobs, shown)
+
+
+def _sweep(cells: Sequence[Cell], folder: SweepFolder, jobs: int, watcher: Watcher) -> dict[str, Any]:
     plan(cells, folder)  # before anything is written
     with folder.claim("sweep"):
         planned = _jobs_for(cells, folder)
@@ -144,7 +160,7 @@ def _do_all(todo: Sequence[SweepRun], processes: int, watcher: Watcher) -> dict[
             log.info("%s is finished", job.name)
         watcher.advance()
 
-    with activity(watcher, "runs", len(todo)):
+    with activity(watcher, "runs", len(todo)), suppress(Stopped):
         if processes > 1:
             run_interruptibly(_in_children(todo, processes, finish))
         else:
@@ -165,8 +181,9 @@ async def _in_children(
             for job in waiting:
                 child = child if child.alive else await Child.start(__name__)
                 log.info("%s has begun", job.name)
+                request = job, threads, pack_objects(job.recipe.model_dump())
                 try:
-                    finish(job, pickle.loads(await child.ask(pickle.dumps((job, threads)))))
+                    finish(job, pickle.loads(await child.ask(pickle.dumps(request))))
                 except ChildDied as death:
                     finish(job, RunError(f"its process {death}"))
         finally:
@@ -179,7 +196,8 @@ def main() -> None:
     """A child's life."""
     parent = Parent()
     while request := parent.receive():
-        job, threads = pickle.loads(request)
+        job, threads, objects = pickle.loads(request)
+        receive_objects(objects)
         torch.set_num_threads(threads)
         logging.basicConfig(format=f"warning: {job.name}: %(message)s", force=True)
         parent.answer(pickle.dumps(job.do(Watcher())))

@@ -4,8 +4,6 @@ A run that is branched off an early part ends with the weights that it would hav
 """
 
 import logging
-import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,17 +13,21 @@ from filelock import FileLock
 
 from worldloop.concurrency import run_interruptibly
 from worldloop.recipes.changes import code_of, substance_of
-from worldloop.recipes.loading import dump_recipe
 from worldloop.recipes.rewards import RewardSettings
 from worldloop.recipes.schema import Recipe, Stage
-from worldloop.runs.files import atomically, encode, write_text
+from worldloop.runs.files import atomically
 from worldloop.runs.folder import RunFolder
+from worldloop.runs.forks import branched, copy_folder
 from worldloop.runs.result_cache import key_of
 from worldloop.runs.watcher import Watcher
-from worldloop.training.loop import train
+from worldloop.training.loop import run_training
 from worldloop.training.setup import ensure_recording
 
 log = logging.getLogger(__name__)
+
+
+class Stopped(Exception):
+    """The watcher has stopped a run, and with it the sweep."""
 
 
 def early_part(recipe: Recipe) -> Recipe | None:
@@ -51,7 +53,8 @@ class SharedStages:
     def train(self, recipe: Recipe, run: RunFolder) -> None:
         if not run.checkpoints():
             self._give_a_start(recipe, run)
-        train(recipe, run.path, watcher=self.watcher)
+        if run_training(recipe, run, self.watcher).get("stopped"):
+            raise Stopped
 
     def _give_a_start(self, recipe: Recipe, run: RunFolder) -> None:
         if early := early_part(recipe):
@@ -85,33 +88,10 @@ def _branch(early: RunFolder, run: RunFolder, recipe: Recipe) -> None:
     with run.claim("train"):  # which refuses a folder with anything else in it
         step = early.progress().step
     log.info("its first %d steps are the shared ones", step)
-    ends = {early.summary_file, early.report_file, early.model}
-    with atomically(run.path) as partial:
-        _copy_into(early.path, partial, ends)
-        branch = RunFolder(partial)
-        rows = [row for row in early.metrics() if row["step"] < step or row["kind"] == "train"]
-        write_text(branch.metrics_file, "".join(map(encode, rows)))
-        counted = early.recipe().stages[: early.progress().stage + 1]
-        stages = [*counted, *recipe.stages[len(counted) :]]
-        write_text(branch.recipe_file, dump_recipe(recipe.model_copy(update={"stages": stages})))
-        branch.episodes.drop_evaluations(step)
+    with branched(early, step, run, recipe):
+        pass
 
 
 def _copy(source: Path, target: Path) -> None:
     with atomically(target) as partial:
-        _copy_into(source, partial, set())
-
-
-def _copy_into(source: Path, target: Path, without: set[Path]) -> None:
-    def left_out(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if Path(folder, name) in without or name.startswith(".")]
-
-    shutil.copytree(source, target, ignore=left_out, copy_function=_link_or_copy)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """Weights are never written to again, so that a hard link will do, where the disk has them."""
-    try:
-        os.link(source, target) if source.endswith(".safetensors") else shutil.copy2(source, target)
-    except OSError:
-        shutil.copy2(source, target)
+        copy_folder(source, partial)

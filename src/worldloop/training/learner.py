@@ -177,11 +177,25 @@ class Learner:
         self._write(self._own_weights() | optimizer_tensors(self.optimizer, self._parts), folder / LEARNER_FILE)
 
     def restore(self, folder: Path) -> None:
-        """Loads everything but the policy's weights, however many ranks saved it."""
-        saved = load_tensors(folder / LEARNER_FILE)
-        weights = {name: self._rows(saved[name]) for name in saved if not name.startswith("optimizer/")}
-        copy_weights(self._own_weights(), weights)
-        restore_optimizer(self.optimizer, self._parts, saved, self._rows)
+        """Loads everything but the policy's weights, however many ranks saved it.
+
+        A fork may have another critic, KL term or optimiser than the checkpoint. Such a part starts anew.
+        """
+        saved, own, fitting = load_tensors(folder / LEARNER_FILE), self._own_weights(), {"policy"}
+        for part in dict.fromkeys(name.partition("/")[0] for name in own):
+            ours, theirs = ([name for name in names if name.startswith(f"{part}/")] for names in (own, saved))
+            if set(ours) == set(theirs):
+                copy_weights({name: own[name] for name in ours}, {name: self._rows(saved[name]) for name in ours})
+                fitting.add(part)
+            else:
+                log.info("the checkpoint has no such %s, so that starts anew", "KL weight" if part == "kl" else part)
+        states = [name for name in saved if name.startswith("optimizer/")]
+        if states and any(name.endswith("/exp_avg") for name in states) != (self.stage.optimizer == "adamw"):
+            log.info("the checkpoint has another optimiser's state, so that starts anew")
+        else:
+            restore_optimizer(
+                self.optimizer, {part: self._parts[part] for part in fitting & {*self._parts}}, saved, self._rows
+            )
 
     def _release(self) -> None:
         """Frees what the last stage held, before the next one allocates its own."""

@@ -1,6 +1,5 @@
 """Checks a recipe against its files and environments before training. `train --dry-run` does only this."""
 
-import asyncio
 import logging
 import tempfile
 from collections.abc import Sequence
@@ -9,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from worldloop.algorithms.losses import custom_loss
+from worldloop.concurrency import run_blocking
 from worldloop.envs.loading import env_class
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Tasks, draw
-from worldloop.episode import Episode, State
+from worldloop.episode import Ending, Episode, Reply, State, Turn
 from worldloop.errors import UsageError
 from worldloop.evaluation.held_out import check_rows
 from worldloop.lazy import import_extra
 from worldloop.models.loading import device_kind, load_on_meta
-from worldloop.models.nano import build_nano
 from worldloop.models.policy_model import PolicyModel
 from worldloop.models.renderer import processor_errors
 from worldloop.reasoning.states.text import TextState
@@ -25,14 +24,16 @@ from worldloop.recipes.loading import with_overrides
 from worldloop.recipes.rewards import RewardSettings
 from worldloop.recipes.schema import NANO, Recipe, Stage
 from worldloop.rewards.compose import Rewards
+from worldloop.rewards.custom import CustomReward, batch_arguments
 from worldloop.rollout.agent import Agent
 from worldloop.runs.trackers import check_trackers
 from worldloop.training.distributed.ray_cluster import needs_of
 from worldloop.training.distributed.rpc import torchruns_ranks
+from worldloop.training.initial_model import outline_folder
 from worldloop.training.learner import optimizer_class
 from worldloop.training.memory_estimate import USABLE_SHARE, Lengths, MemoryEstimate, settings_that_fit
 from worldloop.training.rl import RlStage
-from worldloop.training.setup import corpus_of, sample_play
+from worldloop.training.setup import sample_play
 from worldloop.training.sft import SftStage
 from worldloop.training.stage import TrainingStage
 from worldloop.training.task_mix import TaskMix, count_steps, open_task_mix
@@ -55,19 +56,18 @@ def dry_run(recipe: Recipe, ranks: int | None = None, gpu_memory: float | None =
         return {}
     if ranks := ranks or (started if started > 1 else None):
         cluster.check_torchrun(ranks)
-    if (kind := device_kind(recipe.model.device)) not in ("cpu", "cuda"):
+    if (kind := device_kind(recipe.model.device)) not in ("cpu", "cuda", "mps"):
         raise UsageError(f'there is no device "{recipe.model.device}"; use auto, cpu or cuda')
     if gpu_memory:
         recipe, kind = with_overrides(recipe, ["model.device=cuda"]), "cuda"
     check_parts(recipe, learners := ranks or cluster.learners or 1)
     inner = dry_run(recipe.inner(), ranks, gpu_memory) if recipe.world_model else None
     with tempfile.TemporaryDirectory() as scratch:
-        has_table, episodes = asyncio.run(_check_environments(recipe, Path(scratch)))
-        if folder := Path(scratch, NANO) if recipe.model.name == NANO else None:
-            build_nano(folder, corpus_of(episodes), recipe.model.nano, recipe.seed)
+        has_table, episodes = run_blocking(_check_environments(recipe, Path(scratch)))
+        folder = outline_folder(recipe, episodes, Path(scratch))
         policy = load_on_meta(recipe.model, recipe.memory, folder)
-        if has_table and not folder:
-            asyncio.run(_check_tables(recipe, Path(scratch), policy))
+        if has_table and recipe.model.name != NANO:
+            run_blocking(_check_tables(recipe, Path(scratch), policy))
         with processor_errors():
             lengths = Lengths.of(episodes, Agent.from_settings(recipe.agent), policy)
         lengths = lengths if lengths.sequence else Lengths(recipe.agent.max_context or 0)
@@ -164,12 +164,26 @@ async def open_checked_tasks(recipe: Recipe, pool: EnvPool) -> TaskMix:
         await tasks.first("test", 1)
         if recipe.evaluation.every:
             await tasks.first("validation", 1)
+    for reward in map(CustomReward, recipe.rewards.own):
+        if reward.needs_columns:
+            reward.check_columns([await _columns_of(tasks, pool) for tasks in task_mix.trained])
     if recipe.rewards.process and not await _has_key_steps(task_mix):
         raise UsageError(
             "rewards.process looks for the reference's key steps, and no task that was tried has any; "
             "give the dataset a column named steps, or set rewards.process=0"
         )
     return task_mix
+
+
+async def _columns_of(tasks: Tasks, pool: EnvPool) -> set[str]:
+    """What the first tasks would give a reward in TRL's form."""
+    names: set[str] = set()
+    for task in await draw([tasks], 0, 0, _PLAYED_EPISODES, 1):
+        async with pool.borrow(task.env) as handle:
+            turn = Turn(await handle.reset(task.seed), Reply(""))
+            episode = Episode("", 0, (turn,), Ending.TERMINATED, history=tuple(handle.env.history))
+            names |= batch_arguments(replace(episode, reference=handle.env.reference)).keys()
+    return names
 
 
 async def _has_key_steps(task_mix: TaskMix) -> bool:

@@ -267,6 +267,11 @@ class RunLogger:
             )
             self.run.prune_checkpoints(self.recipe.logging.keep_checkpoints)
 
+    def stop(self) -> dict[str, Any]:
+        """Ends a run that its watcher has stopped. It has no summary or exported model until it is finished."""
+        write_report([self.run], self.run.report_file)
+        return {"stopped": True, "steps": self.step, "best_step": self.run.best_step()}
+
     def finish(self, policy: PolicyModel) -> dict[str, Any]:
         with atomically(self.run.model) as partial:
             export(policy, partial)
@@ -276,6 +281,7 @@ class RunLogger:
         summary |= {"best_step": self.run.best_step(), "seconds": self._seconds()} | beside_training(
             self.recipe, self.run
         )
+        summary |= {"parent": parent} if (parent := self.run.noted("parent", None)) else {}
         write_report([self.run], self.run.report_file, summary)
         # Last, since it marks the run as finished.
         write_text(self.run.summary_file, encode(summary, indent=2))

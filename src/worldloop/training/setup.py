@@ -1,34 +1,31 @@
 """What comes before the first step: a recording, the model, and the processes of the cluster."""
 
-import json
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import asdict
-from pathlib import Path
 
 import torch
 
 from worldloop.checkpoints import restore_policy
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Tasks, draw
-from worldloop.episode import Episode, Observation
+from worldloop.episode import Episode
 from worldloop.errors import EnvError, UsageError
 from worldloop.inference.loading import load_policy
 from worldloop.inference.vllm_process import serve_arguments, serving
 from worldloop.models.loading import compute_type, device_kind
-from worldloop.models.nano import build_nano
 from worldloop.models.policy_model import PolicyModel
-from worldloop.reasoning.tool_calls import written
 from worldloop.recipes.schema import NANO, ModelSettings, Recipe, RecordSettings
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play
 from worldloop.rollout.scripted import Scripted
-from worldloop.runs.files import atomically, encode, read_record, remove, write_checksums, write_text
+from worldloop.runs.files import encode, read_record, remove, write_text
 from worldloop.runs.folder import Fixed, RunFolder
 from worldloop.runs.watcher import Watcher
 from worldloop.training.collector import Collector
 from worldloop.training.distributed.rpc import Ranks
+from worldloop.training.initial_model import write_initial_model
 from worldloop.training.learner import Learner
 from worldloop.training.memory_estimate import MemoryEstimate
 from worldloop.training.rollout_worker import RolloutBackend, open_rollout_worker
@@ -55,15 +52,12 @@ async def ensure_recording(settings: RecordSettings, seed: int, run: RunFolder, 
     write_text(run.recording_record, encode(asdict(recording) | made_with, indent=2))
 
 
-async def ensure_nano(recipe: Recipe, task_mix: TaskMix, run: RunFolder) -> None:
-    if recipe.model.name == NANO and not run.checkpoints():
-        agent, mix, pool = Agent.from_settings(recipe.agent), task_mix.trained, task_mix.pool
-        episodes = [
-            episode for tasks in mix for episode in await sample_play(agent, tasks, pool, recipe.model.nano.corpus)
-        ]
-        with atomically(run.initial_model) as partial:
-            build_nano(partial, corpus_of(episodes), recipe.model.nano, recipe.seed)
-            write_checksums(partial)
+async def ensure_initial_model(recipe: Recipe, task_mix: TaskMix, run: RunFolder) -> None:
+    if not run.checkpoints():
+        agent, pool, count = Agent.from_settings(recipe.agent), task_mix.pool, recipe.model.nano.corpus
+        mix = task_mix.trained if recipe.model.name == NANO else ()
+        episodes = [episode for tasks in mix for episode in await sample_play(agent, tasks, pool, count)]
+        write_initial_model(recipe, run, episodes)
 
 
 def fix_choices(recipe: Recipe, run: RunFolder) -> None:
@@ -87,14 +81,9 @@ def _model_settings(recipe: Recipe, run: RunFolder) -> ModelSettings:
     return recipe.model.model_copy(update={"dtype": dtype})
 
 
-def initial_folder(recipe: Recipe, run: RunFolder) -> Path | None:
-    """Where the model is, if not under its own name."""
-    return run.initial_model if recipe.model.name == NANO else None
-
-
 async def load_initial_policy(recipe: Recipe, run: RunFolder, mapped: bool = False) -> PolicyModel:
     """The model as it was before the first step. The weights of a `mapped` one stay in their files."""
-    settings, folder = _model_settings(recipe, run), initial_folder(recipe, run)
+    settings, folder = _model_settings(recipe, run), run.initial_folder()
     if mapped or recipe.cluster.uses_vllm:  # It does not sample, and others read its weights under their own names.
         settings = settings.model_copy(update={"without": [*settings.without, "compact_tower", *_FOR_SAMPLING]})
     return await load_policy(
@@ -122,21 +111,6 @@ async def sample_play(agent: Agent, tasks: Tasks, pool: EnvPool, count: int) -> 
     if not any(episode.instructions for episode in episodes):
         raise EnvError(episodes[0].error)
     return episodes
-
-
-def corpus_of(episodes: Sequence[Episode]) -> list[Observation]:
-    """All that was seen and written, for nano's vocabulary."""
-    return [content for episode in episodes for content in _contents(episode)]
-
-
-def _contents(episode: Episode) -> list[Observation]:
-    texts = [episode.instructions, *map(json.dumps, episode.tools), *(written(turn.reply) for turn in episode.turns)]
-    seen = [
-        *(message.content for message in episode.history),
-        *(turn.observation for turn in episode.turns),
-        episode.last_observation,
-    ]
-    return [*map(Observation, texts), *filter(None, seen)]
 
 
 @asynccontextmanager
@@ -189,6 +163,8 @@ async def _own_vllm(recipe: Recipe, run: RunFolder, policy: PolicyModel) -> Asyn
     if share < _UNCLAIMED_SHARE:
         raise UsageError("the learner leaves no GPU memory for vLLM; use model.lora, or set cluster.start_vllm=false")
     dtype, context = str(policy.dtype).removeprefix("torch."), policy.context_limit(recipe.agent.max_context)
+    if folder := run.initial_folder():
+        recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"name": str(folder.resolve())})})
     arguments = serve_arguments(recipe, dtype, context, share, policy.renderer.sees and not policy.images.frozen)
     log.info("starting vLLM, whose log is %s", log_file := run.path / "vllm.log")
     async with serving(recipe, arguments, policy.device.index, log_file) as address:

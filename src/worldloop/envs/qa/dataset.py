@@ -30,7 +30,8 @@ class Dataset(QuestionEnv):
     ) -> None:
         self.table, self._splits, self.maths, self.tolerance = table, splits, maths, options.tolerance
         self.instructions, self.decimal_comma = options.instructions or self.instructions, options.decimal == "comma"
-        self._own_instructions = self.instructions
+        self._own_instructions = "" if options.verbatim else self.instructions
+        self.strategy = "raw" if options.verbatim else self.strategy
         self.content_digest: str = table.content_digest
 
     @classmethod
@@ -47,7 +48,7 @@ class Dataset(QuestionEnv):
 
     def reset(self, seed: int) -> Observation:
         observation = super().reset(seed)
-        self.instructions = f"{self.question.system}\n\n" * bool(self.question.system) + self._own_instructions
+        self.instructions = "\n\n".join(filter(None, [self.question.system, self._own_instructions]))
         for image in (*observation.images, *(image for one in self.history for image in one.content.images)):
             image.info[FROM_TABLE] = True
         return observation

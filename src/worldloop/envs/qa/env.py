@@ -23,7 +23,7 @@ class Question:
     """A task's prompt and answer key.
 
     `name` stands for its content. `reasoning` is what a demonstration writes before the answer. `history` has the
-    earlier messages of a chat, the user's and the assistant's in turn.
+    earlier messages of a chat, the user's and the assistant's in turn. `prompt` is the cell that a table had.
     """
 
     name: str
@@ -36,6 +36,7 @@ class Question:
     fields: Mapping[str, Any] = field(default_factory=dict)
     system: str = ""
     history: Sequence[str] = ()
+    prompt: Any = None
 
     def messages(self) -> list[Message]:
         """The history and the question. Each image stands at its first `<image>` or `<image 2>`, or else first."""
@@ -76,7 +77,9 @@ class QuestionEnv(Env):
     def reset(self, seed: int) -> Observation:
         question = self.question = self.ask(seed)
         checked = question.key.check != "none"
-        self.reference = Reference(question.key.written(), question.steps, question.category, question.fields, checked)
+        self.reference = Reference(
+            question.key.written(), question.steps, question.category, question.fields, checked, question.prompt
+        )
         self.actions = self.guesses()
         *self.history, asked = question.messages()
         return asked.content

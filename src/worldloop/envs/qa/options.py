@@ -35,6 +35,7 @@ class Options:
     where: Mapping[str, Any] = field(default_factory=dict)
     instructions: str | None = None
     skip_bad_rows: bool = False
+    verbatim: bool = False
 
     def __post_init__(self) -> None:
         for name in ("data", "validation", "test", "subset", "image_folder", "encoding", "instructions"):
@@ -55,7 +56,10 @@ class Options:
         require_choice("decimal", self.decimal or "point", ("point", "comma"))
         require("first_choice", self.first_choice or 0, 0, 1)
         require("tolerance", self.tolerance, 0.0, 1.0)
-        require_kind("skip_bad_rows", self.skip_bad_rows, bool, "true or false")
+        for name in ("skip_bad_rows", "verbatim"):
+            require_kind(name, getattr(self, name), bool, "true or false")
+        if self.verbatim and self.instructions:
+            raise ValueError("verbatim shows a row's prompt and nothing else; remove it, or remove instructions")
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:

@@ -373,6 +373,7 @@ def entry_of(row: Row, columns: Columns, options: Options, choice_answers: Calla
         "reasoning": _reasoning(text_of(columns.cell("reasoning", cells))),
         "system": system,
         "history": history,
+        "prompt": columns.cell("question", cells),
     }
     left_out = (*columns.found["images"], *columns.found["question"], "")
     unread = [*columns.unread, *([] if boxed else columns.found["boxes"])]

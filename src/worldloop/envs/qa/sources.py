@@ -14,6 +14,7 @@ from worldloop.envs.qa.options import Options
 from worldloop.envs.tasks import Split, split_named
 from worldloop.errors import UsageError, first_line, suggest
 from worldloop.lazy import import_extra
+from worldloop.objects import is_object, object_named
 from worldloop.records.csv_files import HEADER_WITHIN, NoHeader, read_rows
 from worldloop.records.json_files import read_records
 from worldloop.records.skips import Skips
@@ -56,6 +57,23 @@ def files_of(options: Options) -> list[Path]:
     ]
 
 
+def fingerprints_of(options: Options) -> list[str]:
+    """Returns names for the content of the tables that were passed from Python."""
+    names = filter(is_object, (options.data, options.validation, options.test))
+    return [table._fingerprint for name in names for table in _given_tables(str(name)).values()]
+
+
+def _given_tables(name: str) -> dict[str, Any]:
+    """A `Dataset` or the splits of a `DatasetDict`, by their names."""
+    given, datasets = object_named(name), import_extra("datasets", "datasets")
+    if not isinstance(given, datasets.Dataset | datasets.DatasetDict):
+        raise UsageError(
+            f"a table must be a datasets.Dataset or DatasetDict, and not a {type(given).__name__}; "
+            "make one with Dataset.from_list(list(rows)) or Dataset.from_pandas(frame)"
+        )
+    return dict(given) if isinstance(given, dict) else {"": given}
+
+
 def rows_of(options: Options, skips: Skips) -> Iterator[Row]:
     """Yields every row. One whose image is another row's `index`, as in VLMEvalKit, gets that row's image."""
     for part in _chosen_parts(options):
@@ -83,7 +101,9 @@ def _shared_images(read: Callable[[Skips], Iterator[Row]]) -> dict[str, Any]:
 def _part_rows(part: Part, options: Options, skips: Skips) -> Iterator[Row]:
     source = part.source
     if not isinstance(source, Path):
-        yield from _loaded_rows(source, f"{options.data or options.test}, {part.name}", Path(), part.split)
+        yield from _loaded_rows(
+            source, f"{options.data or options.test}, {part.name}".removesuffix(", "), Path(), part.split
+        )
     elif _suffix(source) in _PARQUET:
         yield from _loaded_rows(source, str(source), source.parent, part.split)
     elif _suffix(source) in _JSON:
@@ -124,7 +144,7 @@ def _chosen_parts(options: Options) -> list[Part]:
         if not name:
             continue
         if not (found := [part for part in own if part.name == name]):
-            if not Path(name).expanduser().exists() and own and "/" not in name and "." not in name:
+            if not Path(name).expanduser().exists() and own and not re.search("[/.:]", name):
                 raise UsageError(f'{options.data} has no split "{name}"; {suggest(name, {one.name for one in own})}')
             found = _parts(name, options.subset)
             found = [part for part in found if split_named(part.name) == split] or found
@@ -144,6 +164,11 @@ def _chosen_parts(options: Options) -> list[Part]:
 
 
 def _parts(name: str, subset: str | None) -> list[Part]:
+    if is_object(name):
+        tables = _given_tables(name).items()
+        if any(table.format["type"] == "custom" for _, table in tables):
+            raise UsageError(f"{name} has a transform, which would not be applied; use map in its place")
+        return [Part(str(split), table.with_format(None).to_iterable_dataset()) for split, table in tables]
     path = Path(name).expanduser()
     if path.is_file():
         if _suffix(path) not in (*_TABLES, ".txt"):

@@ -20,7 +20,7 @@ from worldloop.envs.qa.columns import ROLES, Columns, folded
 from worldloop.envs.qa.images import looks_like_image
 from worldloop.envs.qa.options import AFTER_READING, Options
 from worldloop.envs.qa.rows import Entry, choice_answers_of, entry_of, structure_of, text_of
-from worldloop.envs.qa.sources import Row, files_of, rows_of
+from worldloop.envs.qa.sources import Row, files_of, fingerprints_of, rows_of
 from worldloop.envs.tasks import Split
 from worldloop.errors import RunError, UsageError, suggest
 from worldloop.lazy import import_extra
@@ -80,8 +80,9 @@ def open_table(options: Options) -> Table:
     """Reads and checks every row, unless that has been done since the files last changed."""
     datasets = import_extra("datasets", "datasets")
     files = [str(file.resolve()) for file in files_of(options)]
+    given = fingerprints_of(options)
     reading = {name: value for name, value in asdict(options).items() if name not in AFTER_READING}
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "worldloop", _hash([json.dumps(reading), *files]))
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "worldloop", _hash([json.dumps(reading), *files, *given]))
     stamp = _hash([_reader_version(), *_states(files)])
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -96,7 +97,7 @@ def open_table(options: Options) -> Table:
     if table.warnings:
         log.warning("%s has rows to look at:\n%s", name, table.warnings)
     unread = [column for column in table.unread if folded(column) not in map(folded, options.where)]
-    if unread and "context" not in options.columns:
+    if unread and "context" not in options.columns and not options.verbatim:
         log.warning(
             "%s has columns that the model is not shown: %s. To show those that its questions need, set the option "
             "columns to {context: [%s]}, or else to {context: null}",
@@ -206,7 +207,7 @@ def _entries(options: Options, skips: Skips) -> Iterator[Entry]:
         if columns is None:
             columns = _first_columns(row, options)
         elif columns.names != list(row.cells):
-            columns = Columns(row.cells, options.columns)
+            columns = _columns_of(row, options)
         try:
             yield entry_of(row, columns, options, choice_answers)
         except Unusable as problem:
@@ -217,9 +218,15 @@ def _entries(options: Options, skips: Skips) -> Iterator[Entry]:
             log.info("checked %d rows", count)
 
 
+def _columns_of(row: Row, options: Options) -> Columns:
+    """A prompt that is shown verbatim takes nothing from the other columns, which are for custom rewards."""
+    prompt = {"question": "prompt"} if "prompt" in row.cells else {}
+    return Columns(row.cells, {**({**prompt, "choices": None} if options.verbatim else {}), **options.columns})
+
+
 def _first_columns(row: Row, options: Options) -> Columns:
     """The first row's columns. A table that lacks one is refused at once, since every row would be bad."""
-    columns = Columns(row.cells, options.columns)
+    columns = _columns_of(row, options)
     for name in columns.missing:
         raise UsageError(f'{row.where} has no column "{name}"; {suggest(name, columns.names)}')
     question = structure_of(columns.cell("question", row.cells))

@@ -16,6 +16,7 @@ from typing import Any
 
 from worldloop.errors import RunError, UsageError, first_line
 from worldloop.lazy import import_extra
+from worldloop.objects import Packed, pack_objects, receive_objects
 from worldloop.recipes.schema import Recipe
 from worldloop.runs.folder import RunFolder
 
@@ -119,10 +120,16 @@ def _check_room(recipe: Recipe, resources: dict[str, float]) -> None:
 
 @dataclass(frozen=True)
 class RuntimeEnv:
-    """What a user's own code may count on: the folder that the job was started in, and its import path."""
+    """What a user's own code may count on: the folder that the job was started in, its import path and its objects."""
 
+    objects: Packed
     folder: str = field(default_factory=os.getcwd)
     imports: tuple[str, ...] = field(default_factory=lambda: tuple(sys.path))
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "RuntimeEnv":
+        """A model that was passed from Python is left out, since the run's folder has it."""
+        return cls(pack_objects(recipe.model_dump(exclude={"model"})))
 
     def enter(self, run: RunFolder) -> str:
         """Returns words that say which process this is."""
@@ -133,6 +140,7 @@ class RuntimeEnv:
         with suppress(OSError):
             os.chdir(self.folder)
         sys.path += [path for path in self.imports if path not in sys.path]
+        receive_objects(self.objects)
         return f"process {os.getpid()} on {machine}"
 
 

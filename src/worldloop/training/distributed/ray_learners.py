@@ -18,9 +18,10 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from worldloop.errors import RunError
 from worldloop.recipes.schema import Recipe
 from worldloop.runs.folder import RunFolder
-from worldloop.runs.watcher import Watcher
+from worldloop.runs.watcher import Request, Watcher, take_requests
 from worldloop.training.distributed.ray_cluster import RuntimeEnv, gpus_for, on_device, result_of
 from worldloop.training.distributed.rpc import RESUME, LostRank, Ranks, join
+from worldloop.training.initial_model import keep_given_model
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +94,10 @@ class LearnerRank:
             except asyncio.CancelledError:
                 return None
 
-    def news(self) -> list[tuple[str, tuple[Any, ...]]]:
+    def news(self, requests: set[Request]) -> list[tuple[str, tuple[Any, ...]]]:
+        """Takes what the caller's watcher has asked for."""
+        for request in requests:
+            getattr(self._relay, request)()
         return [self._relay.news.popleft() for _ in range(len(self._relay.news))]
 
     def stop(self) -> None:
@@ -108,6 +112,8 @@ async def on_ray(job: Job, recipe: Recipe, run: RunFolder, watcher: Watcher) -> 
     run = RunFolder(run.path.resolve())
     with run.claim("train"):  # to refuse before the slow start, and to make the folder that the ranks look for
         run.check_resumable(recipe)
+        keep_given_model(recipe, run)
+    runtime_env = RuntimeEnv.of(recipe)
     group = placement_group([{"CPU": cluster.cpus, "GPU": gpus}] * cluster.learners, strategy="PACK")
     where = PlacementGroupSchedulingStrategy(group)
     kind = ray.remote(LearnerRank).options(
@@ -117,7 +123,7 @@ async def on_ray(job: Job, recipe: Recipe, run: RunFolder, watcher: Watcher) -> 
     try:
         try:
             async with asyncio.timeout(cluster.timeout):
-                found = [await result_of(actor.enter.remote(run, RuntimeEnv())) for actor in actors]
+                found = [await result_of(actor.enter.remote(run, runtime_env)) for actor in actors]
                 # By machine, so that those that share out one copy of the weights are neighbours.
                 order = sorted(range(len(actors)), key=lambda index: found[index][0])
                 actors, (hosts, places) = [actors[i] for i in order], zip(*(found[i] for i in order), strict=True)
@@ -147,7 +153,7 @@ async def _pass_news_on(first: Any, ended: asyncio.Future[Any], watcher: Watcher
         while not is_last:
             await asyncio.wait([ended], timeout=_POLL_SECONDS)
             is_last = ended.done()
-            for name, arguments in await first.news.remote():
+            for name, arguments in await first.news.remote(take_requests(watcher)):
                 (log.log if name == "log" else getattr(watcher, name))(*arguments)
 
 

@@ -29,7 +29,7 @@ from worldloop.training.rollout_worker import (
     RolloutResult,
     open_rollout_worker,
 )
-from worldloop.training.setup import initial_folder, load_initial_policy
+from worldloop.training.setup import load_initial_policy
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class WorkerActor:
     def open(self, recipe: Recipe, folder: Path, runtime_env: RuntimeEnv) -> str:
         place = runtime_env.enter(run := RunFolder(folder))
         if recipe.cluster.vllm:
-            policy = load_on_meta(recipe.model, recipe.memory, initial_folder(recipe, run))
+            policy = load_on_meta(recipe.model, recipe.memory, run.initial_folder())
         else:
             policy = self._runner.run(load_initial_policy(recipe, run))
         self._policy = policy
@@ -81,7 +81,7 @@ class RayWorkers:
     def __init__(self, recipe: Recipe, run: RunFolder) -> None:
         self._cluster, self._folder = recipe.cluster, run.path.resolve()
         gpus = gpus_for(recipe, ray.cluster_resources())[1]
-        self._recipe = on_device(recipe, gpus)
+        self._recipe, self._runtime_env = on_device(recipe, gpus), RuntimeEnv.of(recipe)
         self._kind = ray.remote(num_cpus=self._cluster.cpus, num_gpus=gpus, scheduling_strategy="SPREAD")(WorkerActor)
         self._workers = [self._spawn(number) for number in range(self._cluster.workers)]
         self._published: tuple[int, list[Any]] | None = None
@@ -118,7 +118,7 @@ class RayWorkers:
 
     def _spawn(self, number: int) -> _WorkerHandle:
         actor: Any = self._kind.remote()
-        return _WorkerHandle(number, actor, actor.open.remote(self._recipe, self._folder, RuntimeEnv()))
+        return _WorkerHandle(number, actor, actor.open.remote(self._recipe, self._folder, self._runtime_env))
 
     def _available(self) -> list[_WorkerHandle]:
         """A worker that is still starting gets no work while another can do it."""

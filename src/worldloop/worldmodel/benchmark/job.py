@@ -1,13 +1,12 @@
 """Runs a benchmark: build the rows, predict, judge and score. Each step writes the official script's file."""
 
-import asyncio
 import random
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from worldloop.concurrency import all_of
+from worldloop.concurrency import all_of, run_blocking
 from worldloop.errors import ModelError, UsageError
 from worldloop.model_loader import open_model, run_of
 from worldloop.models.api.cache import usage_in
@@ -91,7 +90,7 @@ def bench(
         if benchmark.trajectories:
             summary["benchmark"] = str(_write_benchmark(run.path / "benchmark", benchmark.rows))
         if model or predicted:
-            summary |= asyncio.run(_score(benchmark, settings, style, run, watcher or Watcher()))
+            summary |= run_blocking(_score(benchmark, settings, style, run, watcher or Watcher()))
             write_text(run.summary_file, encode(summary, indent=2))
             write_report([run], run.report_file)
             _check_some_worked(summary, settings)
