@@ -13,6 +13,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import worldloop
+from tests.docs.pages import blocks
+from tests.tiny_models import SMOLVLM
 from worldloop import Env, Observation, Step, UsageError, Watcher
 
 QUICK = {
@@ -257,3 +259,14 @@ def test_a_wrong_object_is_refused_before_the_first_step(tmp_path, tiny_folder, 
     with pytest.raises(UsageError, match=message):
         worldloop.train(QUICK, tmp_path, **{"model": tiny_folder("llama"), "envs": noise_env(), **wrong})
     assert not [*tmp_path.glob("checkpoints/step-*")]
+
+
+def test_the_ported_trl_script_trains_its_model(tmp_path, tiny_folder, monkeypatch):
+    (script,), (diff,) = (blocks("docs/trl.md", language) for language in ("python", "diff"))
+    assert script.endswith("".join(line[1:] for line in diff.splitlines(True) if line.startswith("+")))
+    monkeypatch.chdir(tmp_path)
+    exec(script.replace(SMOLVLM, str(tiny_folder("qwen2_5_vl"))), names := {})
+    rows = [row for row in worldloop.Run("runs/colour").metrics if row["kind"] == "train"]
+    assert len(rows) == 8 and rows[0]["reward_parts"].keys() == {"task", "correct", "brief"}
+    assert rows[0]["reward_parts"]["brief"] == pytest.approx(-0.05 * rows[0]["reply_tokens"] / 8)
+    assert any(weight.any() for name, weight in names["model"].named_parameters() if ".lora_B." in name)

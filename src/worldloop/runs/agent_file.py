@@ -1,4 +1,4 @@
-"""`agent.json`: all that it takes to prompt a trained model and to read its replies, with no environment at hand."""
+"""`worldloop_agent.json`: all that it takes to prompt a trained model and to read its replies, with no environment at hand."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from worldloop.recipes.validation import validate
 from worldloop.rollout.agent import Agent
 from worldloop.runs.files import encode, read_record, write_text
 
-NAME = "agent.json"
+NAME = "worldloop_agent.json"
 
 
 class Prompt(BaseModel):

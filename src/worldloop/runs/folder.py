@@ -27,7 +27,7 @@ _CONTENTS = (
     "episodes",
     "checkpoints",
     "model",
-    "agent.json",
+    "worldloop_agent.json",
     "report.html",
     "recording",
     "versions",

@@ -5,6 +5,7 @@ import signal
 import psutil
 import pytest
 
+from tests.library.test_objects import Asks, loaded, logits_of, noise_env, with_steps
 from tests.quick_runs import LOTTERY, quick, start
 from tests.ray_nodes import ray_nodes
 from tests.vllm_server import Vllm, serving
@@ -107,3 +108,12 @@ def test_a_private_cluster_stays_on_loopback_and_ctrl_c_saves_and_ends_it(tmp_pa
 def test_a_cluster_that_is_too_small_is_refused(address, tmp_path, setting, message):
     with pytest.raises(UsageError, match=message):
         train(quick(setting, address), tmp_path)
+
+
+def test_python_objects_and_a_watchers_request_reach_rays_processes(address, tiny_folder, tmp_path):
+    model, tokenizer = loaded(tiny_folder("llama"))
+    before, cluster = logits_of(model), {"learners": 1, "workers": 1, "address": address.partition("=")[2]}
+    objects = {"model": model, "processor": tokenizer, "envs": noise_env(), "rewards": lambda completions: [2, 2]}
+    summary = train(with_steps(1000) | {"cluster": cluster}, tmp_path, watcher=Asks(stop=1), **objects)
+    assert summary["stopped"] and summary["steps"] == len(steps_of(tmp_path)) < 1000
+    assert steps_of(tmp_path)[0]["reward_parts"]["lambda"] == 2 and not logits_of(model).equal(before)
