@@ -195,11 +195,11 @@ def test_a_reward_of_length_leaves_the_constant_out(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    "parameters", ["completions, **columns", "prompts, completions, **columns", "completion_ids, **kw"]
+    "parameters", ["completions, key, **columns", "prompts, completions, key", "completion_ids, *, key, **kw"]
 )
-def test_a_reward_of_a_batch_is_refused_before_training(tmp_path, parameters):
+def test_a_reward_of_a_batch_that_needs_a_missing_column_is_refused_before_training(tmp_path, parameters):
     (tmp_path / "trl.py").write_text(f"def reward({parameters}): return [0]\n")
-    with pytest.raises(UsageError, match="write a function of one episode"):
+    with pytest.raises(UsageError, match='takes "key", which no task has'):
         dry_run(quick(f"rewards.custom=[{{name: '{tmp_path}/trl.py:reward'}}]"))
 
 

@@ -32,7 +32,7 @@ from worldloop.episode import Observation, Reference, State, Step
 from worldloop.errors import EnvBusy, EnvError, RunError, suggest
 from worldloop.reasoning.states.grid import GridState
 from worldloop.reasoning.states.text import TextState
-from worldloop.reasoning.strategies import STRATEGIES
+from worldloop.reasoning.strategies import REQUIRED_STRATEGIES, STRATEGIES
 
 _CLOSE_TIMEOUT = 10.0
 _BUSY_SECONDS = 10.0  # for which a server that grants no session at all is asked again
@@ -109,7 +109,7 @@ class EnvHandle:
         self._expect("reference must be a worldloop.Reference", self.env.reference, Reference | None)
         if isinstance(self.env.actions, str):
             raise EnvError(f"{self.spec.label}: actions must be a list of strings, and not one string")
-        if self.env.strategy is not None and self.env.strategy not in STRATEGIES:
+        if self.env.strategy is not None and self.env.strategy not in REQUIRED_STRATEGIES:
             unknown = self.env.strategy
             raise EnvError(f'{self.spec.label}: unknown strategy "{unknown}"; {suggest(unknown, STRATEGIES)}')
         for name in ("max_turns", "actions_per_turn"):

@@ -245,7 +245,9 @@ STRATEGIES: Mapping[str, Strategy] = {
     "next_observation": NextObservation(),
     "raw": Raw(),
 }
-REQUIRED_STRATEGIES: Mapping[str, Strategy] = {**STRATEGIES, "raw": Verbatim()}
+VERBATIM = "verbatim"
+"""`raw`, with no system message where there are no instructions."""
+REQUIRED_STRATEGIES: Mapping[str, Strategy] = {**STRATEGIES, "raw": Verbatim(), VERBATIM: Verbatim()}
 """What each name means when an environment requires it."""
 
 

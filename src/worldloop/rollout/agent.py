@@ -12,6 +12,7 @@ from worldloop.reasoning.strategies import (
     REQUIRED_STRATEGIES,
     STATEMENT_FIELDS,
     STRATEGIES,
+    VERBATIM,
     Parsed,
     Strategy,
     ToolCallStrategy,
@@ -98,7 +99,8 @@ class Agent:
 
     def _messages(self, episode: Episode) -> list[Message]:
         turns, observation = episode.turns, episode.last_observation or Observation()
-        messages = [Message("system", Observation(episode.instructions)), *episode.history]
+        has_system = bool(episode.instructions) or episode.strategy != VERBATIM
+        messages = [*[Message("system", Observation(episode.instructions))] * has_system, *episode.history]
         if self.window is not None:
             latest = [*(turn.observation for turn in turns), observation][-self.window :]
             return [*messages, Message("user", Observation(*(part for seen in latest for part in seen.parts)))]

@@ -16,6 +16,7 @@ from worldloop.envs.qa.table import Table, matching, open_table, split_rows
 from worldloop.episode import FROM_TABLE, Observation
 from worldloop.errors import UsageError
 from worldloop.lazy import import_extra
+from worldloop.reasoning.strategies import VERBATIM
 from worldloop.records.skips import Unusable
 
 
@@ -31,7 +32,7 @@ class Dataset(QuestionEnv):
         self.table, self._splits, self.maths, self.tolerance = table, splits, maths, options.tolerance
         self.instructions, self.decimal_comma = options.instructions or self.instructions, options.decimal == "comma"
         self._own_instructions = "" if options.verbatim else self.instructions
-        self.strategy = "raw" if options.verbatim else self.strategy
+        self.strategy = VERBATIM if options.verbatim else self.strategy
         self.content_digest: str = table.content_digest
 
     @classmethod
