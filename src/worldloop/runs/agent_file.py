@@ -1,4 +1,4 @@
-"""`worldloop_agent.json`: all that it takes to prompt a trained model and to read its replies, with no environment at hand."""
+"""All that it takes to prompt a trained model and to read its replies, with no environment at hand."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
