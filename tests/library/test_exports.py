@@ -44,7 +44,8 @@ def test_an_export_in_a_fresh_process_makes_the_moves_that_eval_does(run, tmp_pa
 @pytest.mark.parametrize("context", ["history", "turn"])
 def test_the_agent_builds_the_prompts_of_a_rollout(run, monkeypatch, context):
     settings = {"temperature": 0, "context": context, "window": 2}
-    (episode,) = worldloop.evaluate("frozenlake", run, episodes=1, agent=settings, controls=False).episodes
+    episodes = worldloop.evaluate("frozenlake", run, episodes=8, agent=settings, controls=False).episodes
+    episode = max(episodes, key=lambda one: len(one.turns))
     agent, replies, generate = load_agent(run, **settings), [], Scheduler.generate
 
     async def recorded(engine, request):

@@ -95,7 +95,8 @@ def test_a_fork_replaces_no_file(parent, tmp_path):
 
 def test_any_checkpoint_is_a_model(parent, tmp_path):
     recipe = quick(*KEEP, f"model={at(parent, 3)}", "stages=[{kind: sft, steps: 1, tasks: 2, lr: 1e-12}]")
-    assert dry_run(recipe)["parameters"] == dry_run(quick())["parameters"]
+    counted = dry_run(recipe)["parameters"]
     train(recipe, tmp_path)
     new, old = (load_file(folder / "policy.safetensors") for folder in (at(tmp_path, 1), at(parent, 3)))
+    assert counted == sum(weight.numel() for weight in old.values())
     assert new and all(torch.allclose(weight, old[name], atol=1e-9) for name, weight in new.items())

@@ -74,7 +74,8 @@ def test_a_loaded_model_ends_as_the_same_run_by_name_does_and_is_otherwise_as_it
     worldloop.train(QUICK, tmp_path / "name", model=tiny_folder("llama"), envs=noise_env())
 
     expected = load_file(tmp_path / "name/model/model.safetensors")
-    assert all(torch.equal(weight, expected[name]) for name, weight in model.named_parameters())
+    # A product's rounding depends on where its weights lie in memory. A step moves each weight by about 1e-2.
+    assert all(torch.allclose(weight, expected[name], atol=1e-3) for name, weight in model.named_parameters())
     assert not torch.equal(model.lm_head.weight, before["lm_head.weight"])
     assert list(map(id, model.parameters())) == identities and str(model) == modules
     assert [set(vars(module)) for module in model.modules()] == attributes
@@ -250,7 +251,7 @@ def needs_a_column(completions, solutoin, **columns):
         (lambda _: {"rewards": [lambda completions: 1.0]}, "must return a list"),
         (
             lambda _: {"envs": table(str).rename_column("n", "solution"), "rewards": needs_a_column},
-            'takes "solutoin", which no task has as a column; did you mean "solution"',
+            'takes "solutoin", and the tasks have no such column; did you mean "solution"',
         ),
     ],
 )
