@@ -128,7 +128,7 @@ def test_a_game_with_no_renderer_shows_its_observation_and_may_number_its_action
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
-        ("gym:Pendulum-v1", {}, "Box space"),
+        ("gym:Pendulum-v1", {"actions": [0, 3]}, "within their bounds, and '3' is not"),
         ("gym:CliffWalkin-v1", {}, "CliffWalking"),
         ("gym:CliffWalking-v1", {"actions": ["a", "b"]}, "4 different names"),
         ("gym:CliffWalking-v1", {"veiw": "text"}, 'did you mean "view"'),

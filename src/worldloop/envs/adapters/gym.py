@@ -1,4 +1,4 @@
-"""Any Gymnasium environment with discrete actions."""
+"""Any Gymnasium environment with discrete or continuous actions."""
 
 import contextlib
 import enum
@@ -10,13 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from worldloop.envs.adapters.base import Adapter, claimed_success
+from worldloop.envs.adapters.box_actions import BoxActions
 from worldloop.envs.options import require_choice
 from worldloop.episode import Observation, Step
 from worldloop.errors import UsageError
 from worldloop.lazy import import_extra
 from worldloop.text import prompt
 
+_RETURN = "return"
 _UNLIMITED_TURNS = 50
+_SAMPLED_ACTIONS = 16
 _DESCRIPTION_CHARACTERS = 600
 _HEADLESS = {
     "SDL_VIDEODRIVER": "dummy",
@@ -30,7 +33,11 @@ _PACKAGES = {"MiniGrid": "minigrid", "BabyAI": "minigrid", "MiniWorld": "miniwor
 
 @dataclass(frozen=True)
 class Known:
-    """What is known of a Gymnasium game. `fields` name its observation's parts, and `colours` its ANSI colours."""
+    """What is known of a Gymnasium game.
+
+    `actions` name its discrete actions, or the numbers of a continuous one. `fields` name its observation's parts, and
+    `colours` its ANSI colours.
+    """
 
     actions: Sequence[str] = ()
     success: str = "rewarded"
@@ -72,6 +79,8 @@ _GAMES = {
     "Blackjack": Known(("stick", "hit"), fields=("your sum", "dealer's card", "usable ace")),
     "CartPole": Known(("left", "right"), "truncated", ("position", "velocity", "angle", "angular velocity")),
     "MountainCar": Known(("left", "coast", "right"), "terminated", ("position", "velocity")),
+    "MountainCarContinuous": Known(("force",), "terminated", ("position", "velocity")),
+    "Pendulum": Known(("torque",), fields=("cos(angle)", "sin(angle)", "angular velocity")),
     "Acrobot": Known(("negative", "none", "positive"), "terminated"),
     "LunarLander": Known(("none", "left_engine", "main_engine", "right_engine")),
 }
@@ -99,30 +108,60 @@ class Gym(Adapter):
         require_choice("success", self.success, ("rewarded", "terminated", "truncated"))
         require_choice("view", view or "image", ("image", "text"))
         self.game = _make(self.target, self.config, view)
-        game, count = self.game.unwrapped, int(self.game.action_space.n)
+        game, space = self.game.unwrapped, self.game.action_space
+        self._box = None if hasattr(space, "n") else BoxActions(space, known.actions)
+        if self._box and not success and known.success == "rewarded":  # Most continuous games have no goal to reach.
+            self.metric = _RETURN
+        self.max_turns = int(self.game.spec.max_episode_steps or getattr(game, "max_steps", 0) or _UNLIMITED_TURNS)
+        about = instructions or prompt("envs", "gym", name=self.target, description=_description(game)).strip()
+        self.instructions = about + "\n" + (self._set_up_box(self._box) if self._box else self._set_up_discrete())
+
+    def _set_up_discrete(self) -> str:
+        """Names the actions, and returns their instructions."""
+        count = int(self.game.action_space.n)
         if self.actions and len({action.lower() for action in self.actions}) != count:
             raise ValueError(f"actions must give {count} different names, one for each of the game's actions in order")
-        names = list(self.actions or _own_names(game) or known.actions)
+        names = list(self.actions or _own_names(self.game.unwrapped) or self.known.actions)
         self.actions = tuple(names if len(names) == count else map(str, range(count)))
         self._numbers = {str(index): index for index in range(count)}
         self._numbers |= {name.lower(): index for index, name in enumerate(self.actions)}
-        self.max_turns = int(self.game.spec.max_episode_steps or getattr(game, "max_steps", 0) or _UNLIMITED_TURNS)
-        about = instructions or prompt("envs", "gym", name=self.target, description=_description(game)).strip()
-        self.instructions = about + "\n" + prompt("envs", "action_list", actions=", ".join(self.actions))
+        return prompt("envs", "action_list", actions=", ".join(self.actions))
+
+    def _set_up_box(self, box: BoxActions) -> str:
+        """Checks the actions that the user listed, and returns the instructions for all."""
+        if wrong := [action for action in self.actions if box.read(action)[1]]:
+            raise ValueError(f"actions must each be the game's numbers, within their bounds, and {wrong[0]!r} is not")
+        # Every reply reaches `step`, since where rewards are costs, a turn that the game never took would earn most.
+        self.lenient, self.separator, self._listed = True, ";", self.actions
+        return box.instructions()
 
     def reset(self, seed: int) -> Observation:
-        self.seen = self._observe(self.game.reset(seed=seed)[0])
+        self.seen, self._return = self._observe(self.game.reset(seed=seed)[0]), 0.0
+        if self._box:
+            self._box.seed(seed)
+            self._draw_actions(self._box)
         return self.seen
 
     def step(self, action: str) -> Step:
+        if self._box:
+            self._draw_actions(self._box)
+            return self._play(*self._box.read(action))
         if (number := self._numbers.get(action.strip().lower())) is None:
             return Step(self.seen, valid=False)
-        raw, reward, terminated, truncated, info = self.game.step(number + int(self.game.action_space.start))
-        self.seen = self._observe(raw)
+        return self._play(number + int(self.game.action_space.start))
+
+    def _draw_actions(self, box: BoxActions) -> None:
+        """New draws before each choice let `random` cover the whole space."""
+        self.actions = self._listed or tuple(box.sample() for _ in range(_SAMPLED_ACTIONS))
+
+    def _play(self, action: Any, fault: str = "") -> Step:
+        raw, reward, terminated, truncated, info = self.game.step(action)
+        self.seen, self._return = self._observe(raw), self._return + float(reward)
         endings = {"rewarded": terminated and reward > 0, "terminated": terminated, "truncated": truncated}
-        success = claimed_success(info)
-        success = bool(endings[self.success]) if success is None else success
-        return Step(self.seen, float(reward), bool(terminated), bool(truncated), success, info)
+        success, measures = claimed_success(info), {_RETURN: self._return} if self.metric == _RETURN else {}
+        success = bool(endings[self.success] and not measures) if success is None else success
+        seen = Observation(fault, *self.seen.parts) if fault else self.seen
+        return Step(seen, float(reward), bool(terminated), bool(truncated), success, info, not fault, measures)
 
     def close(self) -> None:
         self.game.close()
@@ -153,8 +192,8 @@ def _make(name: str, config: Mapping[str, Any], view: str | None) -> Any:
     except gymnasium.error.Error as error:
         unknown = isinstance(error, gymnasium.error.NameNotFound | gymnasium.error.NamespaceNotFound)
         raise UsageError(f"{error}" + " A package's own id is written gym:package:ID." * unknown) from None
-    if not isinstance(space, gymnasium.spaces.Discrete):
-        raise UsageError(f"its actions are a {type(space).__name__} space, and only Discrete ones can be played")
+    if not isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.Box):
+        raise UsageError(f"its actions are a {type(space).__name__} space, and only Discrete and Box can be played")
     if view == "image" and "rgb_array" not in modes:
         raise UsageError("it renders no images; set view=text")
     mode = next((mode for mode in (("ansi",) if view == "text" else ("rgb_array", "ansi")) if mode in modes), None)
