@@ -14,6 +14,8 @@ from PIL import Image
 
 Representation = Literal["natural", "symbolic", "structured"]
 SUCCESS = "success"
+LOSS = "loss"
+"""The metric of held-out chats, and the only one of which less is better."""
 FROM_TABLE = "worldloop_from_table"
 """The key in an image's `info` that marks it as a table's, which later runs will show again."""
 
@@ -237,6 +239,15 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Chat:
+    """A conversation from a file. `replies` index the messages that have a loss, and `where` names its row."""
+
+    messages: tuple[Message, ...]
+    replies: tuple[int, ...]
+    where: str
+
+
+@dataclass(frozen=True)
 class Reply:
     """What a model wrote. `prefill` is what its chat template wrote first, such as `<think>`.
 
@@ -342,6 +353,7 @@ class Episode:
     shaped: bool = False
     reference: Reference | None = None
     max_turns: int = 1
+    chat: Chat | None = None
 
     @property
     def reward(self) -> float:

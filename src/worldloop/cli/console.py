@@ -48,13 +48,16 @@ def print_scores(heading: str, rows: Sequence[tuple[str, Mapping[str, Any]]]) ->
     metrics = {row["metric"] for _, row in rows}
     title = next(iter(metrics)) if len(metrics) == 1 else "score"
     stated = [name for name in ("state", "prediction") if any(row[f"{name}_accuracy"] is not None for _, row in rows)]
+    # Chats have no reward. Beside environments that have one, their loss is not the score.
+    figures = {"reward": ("mean_reward", ".2f"), "loss": ("loss", ".3f")} if title != "loss" else {}
+    figures = {name: one for name, one in figures.items() if any(one[0] in row for _, row in rows)}
     print_table(
-        [heading, f"{title} (95%)", "reward", *stated, "errors"],
+        [heading, f"{title} (95%)", *figures, *stated, "errors"],
         [
             [
                 name if row["metric"] in (title, "success", "mixed") else f"{name} ({row['metric']})",
                 with_interval({"mean": row["score"], "interval": row["score_interval"]}),
-                f"{row['mean_reward']:.2f}",
+                *(format(row[key], form) if key in row else "-" for key, form in figures.values()),
                 *("-" if (share := row[f"{one}_accuracy"]) is None else f"{share:.2f}" for one in stated),
                 str(row["errors"]),
             ]

@@ -49,6 +49,8 @@ class Display(Watcher):
         # In an sft stage the scores are the demonstrator's, and only the loss says anything about the model.
         imitating = row["kind"] == "train" and not row.keys() & {"entropy", "retries"}
         shown = {"loss": "loss"} if imitating else {"score": row["metric"].replace("mixed", "score"), **_FIGURES}
+        if row["kind"] != "train" and row["metric"] != "loss":  # Held-out chats have a loss beside any other score.
+            shown |= {"loss": "loss"}
         figures = "  ".join(f"{label} {row[key]:.3f}" for key, label in shown.items() if row.get(key) is not None)
         if row["kind"] == "train" and not imitating and not errors.is_terminal:  # a bar has no room for these
             figures += "".join(f"  {key} {row[key]:.3g}" for key in _TRAINING_FIGURES if key in row)

@@ -14,7 +14,7 @@ from typing import Any
 
 from worldloop.envs.names import label_of
 from worldloop.envs.options import with_switches
-from worldloop.episode import SUCCESS, Message, Observation, Reference, State, Step
+from worldloop.episode import SUCCESS, Chat, Message, Observation, Reference, State, Step
 from worldloop.errors import EnvBusy, EnvError, RunError, UsageError, locate
 from worldloop.plugins import is_interruption
 
@@ -71,6 +71,8 @@ class Env(ABC):
     """The task's answer, key steps and category, for rewards and scores. Read after each `reset`."""
     most_instances: int | None = None
     """How many may be open at once, as where they share a server. Episodes then wait their turn."""
+    recorded_chat: Chat | None = None
+    """Set by `chats` at each `reset`: the conversation that a supervised stage learns, exactly as its file has it."""
 
     @classmethod
     @asynccontextmanager

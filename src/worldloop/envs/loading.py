@@ -19,6 +19,7 @@ BUILT_IN: Mapping[str, str] = {
     "manipulation": "worldloop.envs.manipulation.env:Manipulation",
     "svg": "worldloop.envs.svg.env:Svg",
     "dataset": "worldloop.envs.qa.dataset:Dataset",
+    "chats": "worldloop.envs.chats.env:Chats",
     "shapes": "worldloop.envs.qa.shapes:Shapes",
     "terminal": "worldloop.envs.terminal.env:Terminal",
     "mcp": "worldloop.envs.tools.mcp.env:Mcp",

@@ -86,9 +86,11 @@ class Tasks:
         reply_tokens: int | None = None,
         asks_questions: bool = False,
         content_digest: str | None = None,
+        holds_chats: bool = False,
     ) -> None:
         self.spec, self.reply_tokens, self.asks_questions = spec, reply_tokens, asks_questions
         self.content_digest = content_digest  # Only a table has one.
+        self.holds_chats = holds_chats
         self._pool, self._keyed, self._declared = pool, keyed, declared
         self._held_out: dict[tuple[Split, int], list[Task]] = {}
         self._shuffled: dict[tuple[str, Part], tuple[list[int], Iterator[int]]] = {}
@@ -104,9 +106,8 @@ class Tasks:
             await handle.reset(some_seeds(declared, 1)[0])
             keyed, env = await handle.task_key() is not None, handle.env
             asks_questions = env.reference is not None and handle.max_turns == 1
-            return cls(
-                spec, pool, keyed, declared, env.reply_tokens, asks_questions, getattr(env, "content_digest", None)
-            )
+            digest = getattr(env, "content_digest", None)
+            return cls(spec, pool, keyed, declared, env.reply_tokens, asks_questions, digest, bool(env.recorded_chat))
 
     @property
     def held_out(self) -> bool:

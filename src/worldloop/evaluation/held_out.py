@@ -117,6 +117,7 @@ async def check_rows(
     Past `CHECKED_ROWS`, and with `skip_bad_rows`, such a row is named and skipped when its turn comes.
     """
     from worldloop.inference.engine import SequenceState  # It imports torch.
+    from worldloop.models.renderer import processor_errors
 
     seeds = (seeds or tasks.declared_seeds(CHECKED_ROWS))[:CHECKED_ROWS] if tasks.content_digest else []
     skips, first_fault, fitting = as_switch(tasks.spec.options.get("skip_bad_rows")), "", 0
@@ -127,10 +128,16 @@ async def check_rows(
                 start = Episode("", seed, (), Ending.FAILED, instructions=own.instructions(handle, None))
                 messages = own.messages(replace(start, history=tuple(handle.env.history), last_observation=seen))
                 try:
-                    SequenceState.asked_by(Request(messages, own.sampling), policy)
+                    if chat := handle.env.recorded_chat:
+                        limit = policy.context_limit(own.sampling.max_context)
+                        with processor_errors():
+                            next(policy.renderer.chat_traces(chat, handle.env.tools, limit))
+                    else:
+                        SequenceState.asked_by(Request(messages, own.sampling), policy)
                     fitting += 1
                 except (ContextFull, PromptError) as error:
-                    first_fault = first_fault or f"{handle.env.row_name(seed)}: {error}"  # type: ignore[attr-defined]
+                    row = chat.where if chat else handle.env.row_name(seed)  # type: ignore[attr-defined]
+                    first_fault = first_fault or f"{row}: {error}"
         if fitting if skips else first_fault:
             break
     if first_fault and not (skips and fitting):

@@ -14,9 +14,16 @@ from cachetools import LRUCache
 from jinja2 import TemplateError
 from PIL import Image
 
-from worldloop.episode import Call, ImageSpan, Message, Observation, Tokens, TokenTrace, image_digest
-from worldloop.errors import PromptError, RunError, UsageError, first_line
-from worldloop.models.tool_templates import RESULT_CLOSE, RESULT_OPEN, NativeForm, in_plain_form, native_form
+from worldloop.episode import Call, Chat, ImageSpan, Message, Observation, Tokens, TokenTrace, image_digest
+from worldloop.errors import ContextFull, PromptError, RunError, UsageError, first_line
+from worldloop.models.tool_templates import (
+    RESULT_CLOSE,
+    RESULT_OPEN,
+    NativeForm,
+    in_plain_form,
+    native_form,
+    writes_tool_use,
+)
 from worldloop.reasoning.tool_calls import (
     CALL_CLOSE,
     CALL_OPEN,
@@ -41,6 +48,7 @@ _MEDIA_TOKEN = re.compile(r"(?:image|video|audio|vision|boi|eoi)\w*_token_(?:id|
 _TAG = re.compile(r"<.+>|\[.+\]")
 _CACHED_TOKENS = 500_000
 _UTF8_BYTES = 4
+_LEAD_CHARACTERS = 64
 
 _QUESTION = Message("user", Observation("Go on."))
 _EXCHANGE = (_QUESTION, Message("assistant", Observation(_SENTINEL)))
@@ -121,6 +129,64 @@ class ChatRenderer:
         self, messages: Sequence[Message], text: str, calls: Sequence[Call] = (), tools: Tools = ()
     ) -> TokenTrace:
         """The trace of a reply that was written, and not sampled."""
+        ids = self._written_ids(text, calls, tools)
+        return TokenTrace(self.encode(messages, tools), ids, (0.0,) * len(ids))
+
+    def chat_traces(self, chat: Chat, tools: Tools, max_tokens: int) -> Iterator[TokenTrace]:
+        """The trace of each reply of a chat, in the context that the template writes when it asks for that reply.
+
+        A reply is truncated at `max_tokens`, and one that has no room at all raises `ContextFull`.
+        """
+        messages, images = chat.messages, [image for message in chat.messages for image in message.content.images]
+        if images and not self.sees:
+            raise PromptError("the chat has images, and this model reads only text")
+        self._chat_text(messages, tools, False)  # If the template refuses any message, no reply is learned.
+        spans = tuple(ImageSpan(image, image_digest(image), self._length_of(image)) for image in images)
+        context, earlier = Tokens(()), tuple[int, ...]()
+        for at in chat.replies:
+            opening = self._chat_text(messages[:at], tools, True)
+            count = sum(len(message.content.images) for message in messages[:at])
+            unexpanded = self._ids_of(opening)
+            # Processing images is slow, so a context that only adds text to the last one extends its ids.
+            if count == len(context.image_spans) and unexpanded[: len(earlier)] == earlier:
+                context += Tokens(unexpanded[len(earlier) :])
+            else:
+                context = Tokens(self._ids_of(opening, images[:count]), spans[:count])
+            if len(context) >= max_tokens:
+                raise ContextFull(f"the context has {len(context)} tokens, and the limit is {max_tokens}")
+            earlier, ids = unexpanded, self._reply_ids(opening, messages[: at + 1], tools)[: max_tokens - len(context)]
+            yield TokenTrace(context, ids, (0.0,) * len(ids))
+
+    def _reply_ids(self, opening: str, messages: Sequence[Message], tools: Tools) -> tuple[int, ...]:
+        """What the template writes after `opening` for the last message, up to its stop token.
+
+        Where the template drops the reply's reasoning, or does not begin with `opening`, the reply is written as it is.
+        """
+        *earlier, reply = messages
+        thought, answer = split_thought(reply.content.text)
+        if thought and "</think>" in self.prefill:  # Thinking is turned off.
+            thought, reply = "", replace(reply, content=Observation(answer.lstrip("\n")))
+        whole, reasoning = self._chat_text([*earlier, reply], tools, False), re.sub("</?think>", "", thought).strip()
+        if whole.startswith(opening) and self._escape_special_tokens(reasoning) in (rest := whole[len(opening) :]):
+            # Some tokenizers put a space before a text's first word, so the reply is encoded after what leads to it.
+            before, ids = (self._ids_of(opening[-_LEAD_CHARACTERS:] + text) for text in ("", rest))
+            ids = ids[len(before) :] if ids[: len(before)] == before else self._ids_of(rest)
+            if end := next((count for count, one in enumerate(ids, start=1) if one in self.stop_ids), None):
+                return ids[:end]
+        text = reply.content.text
+        if self.prefill and text.startswith(self.prefill):
+            text = "<think>" + text.removeprefix(self.prefill)
+        return self._written_ids(text, reply.calls, tools)
+
+    def _chat_text(self, messages: Sequence[Message], tools: Tools, add_generation_prompt: bool) -> str:
+        """Nothing reads a chat's calls back, so they take the template's own form wherever it has one."""
+        return self._render(*self._prepared(messages, tools, self._writes_tool_use), add_generation_prompt)
+
+    @cached_property
+    def _writes_tool_use(self) -> bool:
+        return writes_tool_use(self._render)
+
+    def _written_ids(self, text: str, calls: Sequence[Call], tools: Tools) -> tuple[int, ...]:
         if self.prefill and "</think>" not in self.prefill:
             text = text.removeprefix("<think>") if text.startswith("<think>") else "</think>" + text
         text = (
@@ -128,8 +194,7 @@ class ChatRenderer:
             if calls
             else self._escape_special_tokens(text)
         )
-        ids = (*self.tokenizer.encode(self._reply_lead + text, add_special_tokens=False), self._end_of(calls))
-        return TokenTrace(self.encode(messages, tools), ids, (0.0,) * len(ids))
+        return (*self._ids_of(self._reply_lead + text), self._end_of(calls))
 
     def document(self, text: str, max_tokens: int) -> TokenTrace:
         """The trace of plain text, in which each token follows from those before it."""
@@ -213,24 +278,26 @@ class ChatRenderer:
         ]
         key = (after and tuple(call.name for call in after.calls), to_json(tools), *shape)
         if (ids := self._encoded.get(key)) is None:
-            text = self._text(messages, tools, after)
-            if images:
-                ids = tuple(
-                    map(int, self.processor(text=[text], images=[images], add_special_tokens=False).input_ids[0])
-                )
-            else:
-                ids = tuple(self.tokenizer.encode(text, add_special_tokens=False))
+            ids = self._ids_of(self._text(messages, tools, after), images)
             with suppress(ValueError):  # It is longer than the whole cache.
                 self._encoded[key] = ids
         return Tokens(ids, tuple(ImageSpan(image, image_digest(image), self._length_of(image)) for image in images))
 
+    def _ids_of(self, text: str, images: Sequence[Image.Image] = ()) -> tuple[int, ...]:
+        if images:
+            return tuple(map(int, self.processor(text=[text], images=[images], add_special_tokens=False).input_ids[0]))
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def _prepared(self, messages: Sequence[Message], tools: Tools, is_native: bool) -> tuple[Sequence[Message], Tools]:
+        """The messages and tools to give the template, for its own form of tool use or for the plain one."""
+        messages = [self._escape_tool_use(message) for message in messages]
+        if is_native:
+            return images_after_results(messages), json.loads(self._escape_special_tokens(to_json(tools)))
+        return in_plain_form(messages, tools), ()
+
     def _text(self, messages: Sequence[Message], tools: Tools, after: Message | None) -> str:
         native = self.native_tools if tools else None
-        messages = [self._escape_tool_use(message) for message in messages]
-        if native:
-            messages, tools = images_after_results(messages), json.loads(self._escape_special_tokens(to_json(tools)))
-        else:
-            messages, tools = in_plain_form(messages, () if after else tools), ()
+        messages, tools = self._prepared(messages, tools if native or not after else (), bool(native))
         if after is None:
             return self._render(messages, tools)
         if native and after.calls:
@@ -304,7 +371,7 @@ def processor_errors() -> Iterator[None]:
     """Turns whatever a model's own processor raises into a `PromptError`."""
     try:
         yield
-    except (UsageError, RunError):
+    except (UsageError, RunError, ContextFull):
         raise
     except Exception as error:
         raise PromptError(f"the model's processor refused the prompt: {first_line(error)}") from error

@@ -72,6 +72,16 @@ def native_form(render: Render, tokenizer: Any, prefill: str, stops: Sequence[st
     return None
 
 
+def writes_tool_use(render: Render) -> bool:
+    """Whether the template shows tools, a call and its result, though its calls may not be readable."""
+    call = Call("probe", to_json({"word": _MARK}))
+    try:
+        text = render([_QUESTION, _reply("", [call]), _RESULTS[0]], [_TOOL], True)
+    except Exception:  # a template is a program, and may fail in any way
+        return False
+    return all(shown in text for shown in (_PURPOSE, _MARK, _RESULTS[0].content.text))
+
+
 def in_plain_form(messages: Sequence[Message], tools: Tools) -> list[Message]:
     """The tools join the system message, calls join their reply's text, and results come from the user."""
     plain = []

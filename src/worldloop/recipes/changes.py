@@ -101,7 +101,7 @@ def _leaves(data: Any, key: str) -> Iterator[tuple[str, Any]]:
 def changes_between(old: Recipe, new: Recipe) -> list[Change]:
     """A table's path is no change, since its content is compared when it is opened."""
     before, after = old.model_dump(mode="json"), new.model_dump(mode="json")
-    tables = {key.removesuffix("name") for key, value in _leaves(after, "") if value == "dataset"}
+    tables = {key.removesuffix("name") for key, value in _leaves(after, "") if value in ("dataset", "chats")}
     paths = {f"{table}options.{name}" for table in tables for name in PATH_OPTIONS["dataset"]}
     return [one for one in _differences(before, after, "") if one.key not in paths or None in (one.old, one.new)]
 

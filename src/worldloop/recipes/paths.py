@@ -13,6 +13,7 @@ _NOT_FOLDERS = (NANO, "self", "expert", "random")
 PATH_OPTIONS = {
     "svg": ("folder",),
     "dataset": ("data", "validation", "test", "image_folder"),
+    "chats": ("data", "validation", "test", "image_folder"),
     "mcp": ("tasks",),
     "swe": ("repo", "tasks"),
     "search": ("folder", "tasks"),

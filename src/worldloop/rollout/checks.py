@@ -67,6 +67,8 @@ async def check_env(spec: EnvSpec, seeds: int = 20) -> list[Finding]:
 async def _instructions(subject: _Subject) -> Verdict:
     async with subject.borrow() as handle:
         await handle.reset(subject.seeds[0])
+        if handle.env.recorded_chat:
+            return "ok", "each chat has its own system prompt, or none"
         if not handle.env.instructions.strip():
             return "fail", "instructions is empty; tell the agent the rules and its actions"
         return "ok", f"{handle.max_turns} turns, with up to {handle.actions_per_turn} actions in each"

@@ -87,6 +87,11 @@ class _EpisodeRunner:
 
     async def play(self, handle: EnvHandle, lookahead: bool) -> Episode:
         self.observation, env = await handle.reset(self.task.seed), handle.env
+        if env.recorded_chat and not isinstance(self.actor, Scripted):
+            raise UsageError(
+                f"{handle.spec.label} has no score for a model's own replies; a run with an sft stage logs the "
+                "held-out loss, and the environment dataset checks answers"
+            )
         self.agent, state = self.agent.required_to_use(env.strategy), await handle.state()
         self.start = replace(
             self.start,
@@ -102,6 +107,7 @@ class _EpisodeRunner:
             shaped=env.shaped,
             reference=env.reference,
             max_turns=handle.max_turns,
+            chat=env.recorded_chat,
         )
         success, ending = False, Ending.TURN_LIMIT
         while len(self.turns) < handle.max_turns:

@@ -62,13 +62,13 @@ def wilson_interval(successes: float, trials: float) -> tuple[float, float]:
     return max((centre - radius) / (trials + _Z**2), 0.0), min((centre + radius) / (trials + _Z**2), 1.0)
 
 
-def clustered_measure(clusters: Sequence[Sequence[float]]) -> Measure:
+def clustered_measure(clusters: Sequence[Sequence[float]], may_be_share: bool = True) -> Measure:
     """The mean of all the values, with an interval that takes only whole clusters to be independent."""
     values = [value for cluster in clusters for value in cluster]
     mean, count = fmean(values), len(clusters)
     spread = sum((sum(cluster) - mean * len(cluster)) ** 2 for cluster in clusters)
     variance = spread * count / max(count - 1, 1) / len(values) ** 2
-    if not all(0 <= value <= 1 for value in values):
+    if not may_be_share or not all(0 <= value <= 1 for value in values):
         return Measure(mean, (mean - _Z * math.sqrt(variance), mean + _Z * math.sqrt(variance)), len(values))
     # Wilson's interval, for as many coin tosses as would vary so much, stays honest near 0 and 1.
     tosses = (

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
+from worldloop.episode import LOSS
 from worldloop.errors import UsageError
 from worldloop.recipes.changes import changes_between, code_of, substance_of
 from worldloop.recipes.loading import dump_recipe, load_recipe
@@ -244,9 +245,14 @@ class RunFolder:
         return Progress(**read_record(self.checkpoint(steps[-1]) / "progress.json")) if steps else Progress()
 
     def best_step(self) -> int | None:
-        """The kept checkpoint with the best validation score, or total reward if the recipe has a reward of its own."""
+        """The kept checkpoint with the best validation score, or total reward if the recipe has a reward of its own.
+
+        Where the score is a loss, the best is the lowest.
+        """
         kept = self.checkpoints()
         rows = [row for row in self.metrics() if row["kind"] == "validation" and row["step"] in kept]
+        if rows and all(row.get("metric") == LOSS and LOSS in row for row in rows):
+            return max((-row[LOSS], row["step"]) for row in rows)[1]
         custom = [row for row in rows if CUSTOM_REWARD in row["measures"]]
         ranks = ((row["reward" if custom else "score"], row["mean_reward"], row["step"]) for row in custom or rows)
         return max(ranks, default=(None,))[-1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from worldloop.envs.tasks import Split, Task, Tasks
 from worldloop.episode import Episode
@@ -12,10 +13,16 @@ from worldloop.models.api.cache import usage_in
 from worldloop.recipes.rewards import RewardSettings
 from worldloop.rewards.compose import Rewards
 from worldloop.rollout.scores import score_row, with_custom_parts
+from worldloop.rollout.scripted import SCRIPTED
+from worldloop.training.batch import Objective
+from worldloop.training.chats import Scored, loss_figures, loss_row, with_losses
 from worldloop.training.collector import Collector
 from worldloop.training.rollout_worker import RolloutRequest
-from worldloop.training.run_logger import RunLogger, baseline_step, reward_row, stage_ends
+from worldloop.training.run_logger import Row, RunLogger, baseline_step, reward_row, stage_ends
+from worldloop.training.sft import NllLoss
 from worldloop.training.task_mix import TaskMix
+
+_CHATS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,8 @@ class Evaluator:
     logger: RunLogger
 
     async def validate(self) -> None:
-        await self._score("validation", self.task_mix.scored, "validation", self.logger.recipe.evaluation.temperature)
+        temperature = self.logger.recipe.evaluation.temperature
+        await self._score("validation", self.task_mix.scored, "validation", temperature, self.task_mix.chats)
 
     async def test(self) -> None:
         step, recipe, mix = self.logger.step, self.logger.recipe, self.task_mix.scored
@@ -35,7 +43,7 @@ class Evaluator:
         if step == stage_ends(recipe)[-1]:
             await self._score_controls()
         if step or headline or settings.untrained:
-            await self._score("test", mix, "test", settings.temperature)
+            await self._score("test", mix, "test", settings.temperature, self.task_mix.chats)
         if headline and settings.greedy:
             await self._score("test_greedy", mix, "test", 0.0)
         if headline and self.task_mix.tested:
@@ -47,7 +55,7 @@ class Evaluator:
         wanted = not usage_in(logger.run.path) if settings.controls is None else settings.controls
         if not wanted or any(logger.has(f"control_{name}") for name in CONTROLS):
             return
-        chosen = [task for tasks in self.task_mix.scored for task in await tasks.first("test", settings.episodes)]
+        chosen = await self._first([tasks for tasks in self.task_mix.scored if not tasks.holds_chats], "test")
 
         async def play_blanked(tasks: Sequence[Task]) -> Sequence[Episode]:
             request = RolloutRequest(
@@ -74,12 +82,42 @@ class Evaluator:
             pending = await self.collector.submit(request, lambda _: watcher.advance())
             return (await pending()).episodes
 
-    async def _score(self, kind: str, mix: Sequence[Tasks], split: Split, temperature: float | None) -> None:
-        logger, recipe = self.logger, self.logger.recipe
-        if logger.has(kind):
+    async def _first(self, mix: Sequence[Tasks], split: Split) -> list[Task]:
+        settings = self.logger.recipe.evaluation
+        count = settings.episodes if split == "test" else settings.validation_episodes
+        return [task for tasks in mix for task in await tasks.first(split, count)]
+
+    async def _score(
+        self, kind: str, mix: Sequence[Tasks], split: Split, temperature: float | None, chats: Sequence[Tasks] = ()
+    ) -> None:
+        """Logs the scores of the environments that can be played, and the loss on `chats`, which may be the score."""
+        logger, played = self.logger, [tasks for tasks in mix if not tasks.holds_chats]
+        if logger.has(kind) or not (played or chats):
             return
-        count = recipe.evaluation.episodes if split == "test" else recipe.evaluation.validation_episodes
-        chosen = [task for tasks in mix for task in await tasks.first(split, count)]
+        scored = await self._chat_losses(await self._first(chats, split), split) if chats else []
+        if played:
+            row = await self._played_row(kind, await self._first(played, split), split, temperature)
+            row |= loss_figures(scored) if scored else {}
+        else:
+            row = loss_row(scored)
+            logger.store(kind, [episode for episode, _ in scored])
+        logger.log(kind, row | {"held_out": all(tasks.held_out for tasks in mix)})
+
+    async def _chat_losses(self, chosen: Sequence[Task], split: Split) -> list[Scored]:
+        logger, learner, scored = self.logger, self.collector.learner, list[Scored]()
+        if not logger.step:  # A learner on many ranks has its weights only once a stage has begun.
+            learner.begin_stage(logger.recipe.stages[0], Objective(partial(NllLoss, None)))
+        with watched(logger.watcher, chosen, split):
+            for start in range(0, len(chosen), _CHATS_AT_ONCE):
+                some = chosen[start : start + _CHATS_AT_ONCE]
+                request = RolloutRequest(some, PolicyVersion(logger.step), SCRIPTED["expert"])
+                result = await self.collector.local_worker.run(request, lambda _: logger.watcher.advance())
+                scored += with_losses(result.episodes, learner, logger.recipe.agent.max_context)
+        logger.health.check_failures([episode for episode, _ in scored])
+        return scored
+
+    async def _played_row(self, kind: str, chosen: Sequence[Task], split: Split, temperature: float | None) -> Row:
+        logger, recipe = self.logger, self.logger.recipe
         episodes = await self._play(
             RolloutRequest(chosen, PolicyVersion(logger.step), temperature=temperature), chosen, split
         )
@@ -91,4 +129,4 @@ class Evaluator:
         row = score_row(list(map(with_custom_parts, episodes, rewarded)))
         if rewards is recipe.rewards:
             row |= reward_row([episode for episode in rewarded if episode.trainable])
-        logger.log(kind, row | {"held_out": all(tasks.held_out for tasks in mix)})
+        return row

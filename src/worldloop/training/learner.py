@@ -112,6 +112,11 @@ class Learner:
     def logprobs(self, samples: Sequence[Sample]) -> Tensor:
         return self.budget.run(partial(self._logprobs, samples)).cpu()
 
+    def unscaled_logprobs(self, samples: Sequence[Sample]) -> Tensor:
+        """The log-probabilities at a temperature of 1, whatever the stage's is."""
+        read = partial(self._per_token, self.policy, lambda micro: micro.score(self.policy, 1.0)[0], samples)
+        return self.budget.run(read).cpu()
+
     def reference_logprobs(self, samples: Sequence[Sample]) -> Tensor:
         with self.policy.using(self.reference):
             return self.budget.run(partial(self._logprobs, samples)).cpu()

@@ -45,6 +45,10 @@ class Lengths:
         """As if each episode took all its turns, with its largest observation and the longest reply at each."""
         sequence = image = 0
         for episode in episodes:
+            if episode.chat:
+                whole = policy.renderer.encode(episode.chat.messages, episode.tools)
+                sequence, image = max(sequence, len(whole)), max([image, *(span.length for span in whole.image_spans)])
+                continue
             seen = [*(turn.observation for turn in episode.turns), *filter(None, [episode.last_observation])]
             if not seen:
                 continue

@@ -160,7 +160,7 @@ async def open_checked_tasks(recipe: Recipe, pool: EnvPool) -> TaskMix:
     for tasks in task_mix.trained:
         stages = [stage for stage, own in zip(recipe.stages, task_mix.by_stage, strict=True) if tasks in own]
         await _check_fit(recipe, stages, agent, tasks, pool)
-    for tasks in task_mix.scored:
+    for tasks in (*task_mix.scored, *task_mix.chats):
         await tasks.first("test", 1)
         if recipe.evaluation.every:
             await tasks.first("validation", 1)
@@ -185,6 +185,14 @@ async def _check_fit(recipe: Recipe, stages: Sequence[Stage], agent: Agent, task
     label = tasks.spec.label
     if not tasks.held_out:
         log.warning("%s has no task_key() or splits(), so its scores are not held out", label)
+    for stage in (stage for stage in stages if tasks.holds_chats and stage.steps):
+        if stage.kind == "rl":
+            raise UsageError(
+                f"stage {stage.name} is RL, and {label} has replies to imitate but no reward; set its kind to sft, or "
+                "give it `envs` of its own, such as a dataset with answers to check"
+            )
+        if stage.teacher or stage.expert_share < 1:
+            raise UsageError(f"{label} has its own replies; remove teacher and expert_share from stage {stage.name}")
     shares = [stage.expert_share for stage in stages if stage.kind == "sft" and stage.steps and not stage.teacher]
     (task,) = await draw([tasks], recipe.seed, 0, 1, 1)
     async with pool.borrow(tasks.spec) as handle:

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from worldloop.algorithms.filters import groups_of, has_spread
 from worldloop.checkpoints import save_checkpoint
-from worldloop.episode import Episode
+from worldloop.episode import LOSS, Episode
 from worldloop.errors import EnvError
 from worldloop.evaluation.controls import CONTROLS, control_figures
 from worldloop.models.api.cache import usage_in
@@ -162,6 +162,7 @@ def summarise(recipe: Recipe, rows: Sequence[Row]) -> Row:
     controls = {
         name: row for row in rows for name in CONTROLS if (row["step"], row["kind"]) == (after, f"control_{name}")
     }
+    losses = {"loss_before": figure(0, LOSS), "loss_after": figure(after, LOSS)}
     return {
         "success_before": figure(before, "success_rate"),
         "success_before_greedy": figure(before, "success_rate", "test_greedy"),
@@ -170,6 +171,7 @@ def summarise(recipe: Recipe, rows: Sequence[Row]) -> Row:
         "metric": figure(after, "metric"),
         "score_before": figure(before, "score"),
         "score_after": figure(after, "score"),
+        **({} if losses["loss_after"] is None else losses),
         "success_claimed": figure(after, "success_rate", "test_claimed"),
         **control_figures(controls),
         "state_accuracy_before": figure(before, "state_accuracy"),

@@ -19,7 +19,7 @@ from worldloop.inference.vllm_process import serve_arguments, serving
 from worldloop.models.loading import compute_type, device_kind
 from worldloop.models.nano import build_nano
 from worldloop.models.policy_model import PolicyModel
-from worldloop.reasoning.tool_calls import written
+from worldloop.reasoning.tool_calls import write_calls, written
 from worldloop.recipes.schema import NANO, ModelSettings, Recipe, RecordSettings
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play
@@ -119,7 +119,7 @@ async def sample_play(agent: Agent, tasks: Tasks, pool: EnvPool, count: int) -> 
     """Training episodes from whichever scripted actors the environment allows."""
     drawn = await draw([tasks], 0, 0, count, 1)
     episodes = await play(Scripted(0.5), drawn, agent, pool, concurrency=32)
-    if not any(episode.instructions for episode in episodes):
+    if not any(episode.instructions or episode.chat for episode in episodes):
         raise EnvError(episodes[0].error)
     return episodes
 
@@ -130,6 +130,9 @@ def corpus_of(episodes: Sequence[Episode]) -> list[Observation]:
 
 
 def _contents(episode: Episode) -> list[Observation]:
+    if episode.chat:
+        texts = [*map(json.dumps, episode.tools), *(write_calls(message.calls) for message in episode.chat.messages)]
+        return [*map(Observation, texts), *(message.content for message in episode.chat.messages)]
     texts = [episode.instructions, *map(json.dumps, episode.tools), *(written(turn.reply) for turn in episode.turns)]
     seen = [
         *(message.content for message in episode.history),

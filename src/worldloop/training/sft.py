@@ -1,4 +1,4 @@
-"""The supervised stage: it imitates demonstrations, a teacher's best episodes, trajectories or documents."""
+"""The supervised stage: it imitates demonstrations, chats, a teacher's best episodes, trajectories or documents."""
 
 import bisect
 import itertools
@@ -25,6 +25,7 @@ from worldloop.rollout.play import Actor
 from worldloop.rollout.scripted import Scripted
 from worldloop.text import open_text
 from worldloop.training.batch import Batch, Loss, Objective, make_batch, traces_of
+from worldloop.training.chats import tokenized_chat
 from worldloop.training.collector import EpisodeSource, StepEpisodes
 from worldloop.training.stage import RunContext, TrainingStage
 
@@ -61,6 +62,10 @@ class SftStage(TrainingStage):
 
     async def collect(self, step: int) -> StepEpisodes:
         sampled = await self.rollouts.episodes(step, range(self.settings.tasks))
+        # The step's metrics count the chats that were truncated or skipped.
+        sampled = [
+            tokenized_chat(one, self._renderer, self._limit) if one.chat and one.trainable else one for one in sampled
+        ]
         self._passages = await self._documents.episodes(step, range(self.settings.passages))
         kept = self._tokenize(self._select([episode for episode in sampled if episode.trainable]), step)
         return StepEpisodes(sampled, kept, kept)
@@ -82,7 +87,7 @@ class SftStage(TrainingStage):
         return kept
 
     def _tokenize(self, episodes: Sequence[Episode], step: int) -> list[Episode]:
-        fitted = [tokenized(episode, self.agent, self._renderer, self._limit) for episode in episodes]
+        fitted = [one if one.chat else tokenized(one, self.agent, self._renderer, self._limit) for one in episodes]
         if any(episode.ending is Ending.CONTEXT_LIMIT for episode in fitted):
             message = f"some demonstrations are longer than {self._limit} tokens, and lose their last turns"
             self.context.logger.health.warn("long", message)

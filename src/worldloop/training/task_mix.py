@@ -30,6 +30,12 @@ class TaskMix:
     def trained(self) -> list[Tasks]:
         return list(dict.fromkeys(tasks for mix in self.by_stage for tasks in mix))
 
+    @property
+    def chats(self) -> list[Tasks]:
+        """The chats whose held-out loss is logged: those among the scored environments, or else the trained ones."""
+        scored, trained = ([tasks for tasks in mix if tasks.holds_chats] for mix in (self.scored, self.trained))
+        return scored or trained
+
     def mix_of(self, index: int) -> list[EnvSpec]:
         """A `cpt` stage replays the trajectories that the others ask single turns of."""
         specs = [tasks.spec for tasks in self.by_stage[index]]

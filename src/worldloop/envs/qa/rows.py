@@ -310,6 +310,7 @@ class Entry:
 
     `digest` names its prompt, and decides its split. `content` covers every cell. `record` and `fields` are JSON.
     An image has either bytes in `images` or a file in `paths`. `unread` are the columns that the prompt leaves out.
+    A chat has several `keys`, one of which decides its split.
     """
 
     digest: int
@@ -323,6 +324,7 @@ class Entry:
     paths: Sequence[str]
     warnings: Sequence[tuple[str, str]]
     unread: Sequence[str]
+    keys: Sequence[int] = ()
 
 
 def entry_of(row: Row, columns: Columns, options: Options, choice_answers: Callable[[], set[str]]) -> Entry:
@@ -356,7 +358,7 @@ def entry_of(row: Row, columns: Columns, options: Options, choice_answers: Calla
     folder = Path(options.image_folder or row.folder).expanduser()
     if columns.found["images"] == ["imgname"] and not options.image_folder and (folder / "png").is_dir():
         folder /= "png"  # ChartQA
-    sources = _sources(columns.cells("images", cells), folder) or _sources(chat.images, folder)
+    sources = sources_in(columns.cells("images", cells), folder) or sources_in(chat.images, folder)
     if not sources and any(map(PLACEHOLDER.search, [*history[::2], text])):
         raise Unusable("a question with <image> and no image", "name the column in columns.images")
     digest = hashlib.blake2b(" ".join(prompt.split()).encode(errors="replace"), digest_size=8)
@@ -386,10 +388,10 @@ def entry_of(row: Row, columns: Columns, options: Options, choice_answers: Calla
         int.from_bytes(digest.digest()),
         digest.digest() + json.dumps(the_rest, sort_keys=True, default=str).encode(),
         key.check,
-        row.split or _split(text_of(columns.cell("split", cells))),
+        row.split or split_in(text_of(columns.cell("split", cells))),
         valid_unicode(row.where),
-        _as_json(record),
-        _as_json(fields),
+        as_json(record),
+        as_json(fields),
         [source if isinstance(source, bytes) else b"" for source in sources],
         [str(source.absolute()) if isinstance(source, Path) else "" for source in sources],
         reader.warnings,
@@ -416,12 +418,12 @@ def _reply(cell: Any) -> Any:
     return _content(messages[0].get("content"), []) if is_message else cell
 
 
-def _as_json(value: Any) -> str:
+def as_json(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False, default=lambda cell: None if isinstance(cell, bytes) else str(cell))
     return valid_unicode(text)
 
 
-def _sources(cells: Sequence[Any], folder: Path) -> list[bytes | Path]:
+def sources_in(cells: Sequence[Any], folder: Path) -> list[bytes | Path]:
     listed = [one for cell in cells for one in list_of(cell, "|\n" if str(cell)[:5] == "data:" else "|\n;")]
     if len(listed) > MAX_IMAGES:
         raise Unusable(f"more than {MAX_IMAGES} images")
@@ -441,7 +443,7 @@ def _reasoning(text: str) -> str | None:
     return text.partition("<answer>")[0].replace("<think>", "").replace("</think>", "").strip() or None
 
 
-def _split(name: str) -> Split | None:
+def split_in(name: str) -> Split | None:
     if name and not split_named(name):
         raise Unusable("a split that is not train, validation or test", f"{name[:40]}; set columns.split to null")
     return split_named(name)

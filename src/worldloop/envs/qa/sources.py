@@ -30,6 +30,7 @@ class Row:
     """A row's cells by column, and its place.
 
     Its images' paths start from `folder`. Where commas do not separate the cells, they `may_be_european` decimals.
+    In a row that Arrow has `padded`, an object has a null for each key that only other rows' objects have.
     """
 
     cells: Mapping[str, Any]
@@ -37,6 +38,7 @@ class Row:
     folder: Path
     split: Split | None
     may_be_european: bool = False
+    padded: bool = False
 
 
 @dataclass(frozen=True)
@@ -209,6 +211,6 @@ def _loaded_rows(source: Any, name: str, folder: Path, split: Split | None) -> I
         labels = {column: kind.names for column, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
         for number, cells in enumerate(source.decode(False) if features else source, start=1):
             cells |= {column: dict(enumerate(names)).get(cells[column]) for column, names in labels.items()}
-            yield Row(cells, f"{name}, row {number}", folder, split)
+            yield Row(cells, f"{name}, row {number}", folder, split, padded=True)
     except Exception as error:
         raise UsageError(f"cannot read {name}: {first_line(error)}") from error

@@ -5,10 +5,10 @@ import json
 import logging
 import shutil
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ _BATCH_BYTES = 2**22
 _PROGRESS_ROWS = 100_000
 _NAMED_ROWS = 5
 _SAMPLED_ROWS = 1000
-_STORED = ("where", "record", "fields", "images", "paths")
+_STORED = ("where", "record", "fields", "images", "paths", "keys")
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,11 @@ class _Findings:
         return [_hash([str(self.content)]), self.has_formulas, list(self.unread), _by_reason(self.warnings)]
 
 
-def open_table(options: Options) -> Table:
-    """Reads and checks every row, unless that has been done since the files last changed."""
+def open_table(options: Options, read: Callable[[Skips], Iterator[Entry]] | None = None) -> Table:
+    """Reads and checks every row, unless that has been done since the files last changed.
+
+    `read` gives the valid rows, if they are not questions.
+    """
     datasets = import_extra("datasets", "datasets")
     files = [str(file.resolve()) for file in files_of(options)]
     reading = {name: value for name, value in asdict(options).items() if name not in AFTER_READING}
@@ -89,7 +92,7 @@ def open_table(options: Options) -> Table:
             if not (table := _load(folder, stamp)):
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir()
-                table = _build(folder, stamp, options)
+                table = _build(folder, stamp, options, read or partial(_entries, options))
     except OSError as error:
         raise RunError(f"cannot write to {folder}: {error.strerror}; set HF_DATASETS_CACHE to another") from error
     name = options.data or options.test or options.validation
@@ -167,15 +170,14 @@ def _load(folder: Path, stamp: str) -> Table | None:
     return None
 
 
-def _build(folder: Path, stamp: str, options: Options) -> Table:
+def _build(folder: Path, stamp: str, options: Options, read: Callable[[Skips], Iterator[Entry]]) -> Table:
     datasets, skips = import_extra("datasets", "datasets"), Skips()
     text, content = datasets.Value("large_string"), datasets.Value("large_binary")
-    features = datasets.Features(
-        where=text, record=text, fields=text, images=datasets.List(content), paths=datasets.List(text)
-    )
+    lists = {"images": content, "paths": text, "keys": datasets.Value("uint64")}
+    features = datasets.Features({name: datasets.List(lists[name]) if name in lists else text for name in _STORED})
     digests, declared, findings = array("Q"), array("b"), _Findings()
     with datasets.arrow_writer.ArrowWriter(features=features, path=str(folder / "rows.arrow")) as writer:
-        for batch in _batches(_entries(options, skips)):
+        for batch in _batches(read(skips)):
             writer.write_batch({name: [getattr(entry, name) for entry in batch] for name in _STORED})
             for entry in batch:
                 digests.append(entry.digest)
@@ -200,15 +202,27 @@ def _build(folder: Path, stamp: str, options: Options) -> Table:
 
 
 def _entries(options: Options, skips: Skips) -> Iterator[Entry]:
-    columns = None
+    columns: Columns | None = None
     choice_answers = cache(lambda: choice_answers_of(islice(rows_of(options, Skips()), _SAMPLED_ROWS), options))
-    for count, row in enumerate(rows_of(options, skips), start=1):
+
+    def read(row: Row) -> Entry:
+        nonlocal columns
         if columns is None:
             columns = _first_columns(row, options)
         elif columns.names != list(row.cells):
             columns = Columns(row.cells, options.columns)
+        return entry_of(row, columns, options, choice_answers)
+
+    return checked_entries(rows_of(options, skips), read, options, skips)
+
+
+def checked_entries(
+    rows: Iterable[Row], read: Callable[[Row], Entry], options: Options, skips: Skips
+) -> Iterator[Entry]:
+    """Yields what `read` makes of each row, and adds those that it refuses to `skips`."""
+    for count, row in enumerate(rows, start=1):
         try:
-            yield entry_of(row, columns, options, choice_answers)
+            yield read(row)
         except Unusable as problem:
             skips.skip(row.where, problem.reason, problem.detail)
             if _count(skips) >= MAX_BAD_ROWS and not options.skip_bad_rows:
@@ -283,7 +297,8 @@ def _states(paths: Iterable[str]) -> Iterator[str]:
 @cache
 def _reader_version() -> str:
     """A hash of the code that reads tables, on which what is stored depends."""
-    code = [*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[2].glob("records/*.py")]
+    folders = ("envs/qa", "envs/chats", "records")
+    code = [path for folder in folders for path in Path(__file__).parents[2].glob(f"{folder}/*.py")]
     return _hash(path.read_text(encoding="utf-8") for path in sorted(code))
 
 

@@ -56,6 +56,9 @@ class LeadLearner(ShardedLearner):
     def logprobs(self, samples: Sequence[Sample]) -> Tensor:
         return self._on_all(super().logprobs, [(own,) for own in partition(samples, self.ranks.size)])
 
+    def unscaled_logprobs(self, samples: Sequence[Sample]) -> Tensor:
+        return self._on_all(super().unscaled_logprobs, [(own,) for own in partition(samples, self.ranks.size)])
+
     def reference_logprobs(self, samples: Sequence[Sample]) -> Tensor:
         return self._on_all(super().reference_logprobs, [(own,) for own in partition(samples, self.ranks.size)])
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, cast, get_args
 
 from worldloop.reasoning.strategies import INSTRUCTION_LABEL, without_label
+from worldloop.records.messages import LogModel
 from worldloop.records.skips import Unusable
 from worldloop.records.values import find
-from worldloop.worldmodel.importing.formats.base import LogModel
 from worldloop.worldmodel.importing.run import NO_RESULT, Link, LoggedRun
 from worldloop.worldmodel.trajectory import DomainName, Trajectory, Transition
 

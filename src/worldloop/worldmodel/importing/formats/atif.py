@@ -4,8 +4,9 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from worldloop.records.messages import LogModel
 from worldloop.records.values import as_text, find, unpacked
-from worldloop.worldmodel.importing.formats.base import LogModel, Transcript, flat_tools, id_of, text_of, verdict_of
+from worldloop.worldmodel.importing.formats.base import Transcript, flat_tools, id_of, text_of, verdict_of
 from worldloop.worldmodel.importing.formats.chat import fenced_command
 from worldloop.worldmodel.importing.run import LoggedRun, keystrokes, shell_call, tool_call, without_thought
 from worldloop.worldmodel.trajectory import Trajectory

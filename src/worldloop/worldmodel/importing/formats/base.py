@@ -6,8 +6,6 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
-
 from worldloop.records.values import as_text, find, unpacked
 from worldloop.worldmodel.importing.run import NO_RESULT, ONLY_IMAGE
 from worldloop.worldmodel.trajectory import Remark, Trajectory, Transition
@@ -15,12 +13,6 @@ from worldloop.worldmodel.trajectory import Remark, Trajectory, Transition
 _TEXT = ("text", "input_text", "output_text")
 _IMAGE = ("image", "image_url", "input_image", "computer_screenshot")
 _VERDICTS = {"true": True, "success": True, "yes": True, "false": False, "failure": False, "no": False}
-
-
-class LogModel(BaseModel):
-    """A part of a log, with only the fields that are read. An id may be a number or a string."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True)
 
 
 def text_of(content: Any) -> str:

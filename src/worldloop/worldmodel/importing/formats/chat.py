@@ -9,12 +9,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from pydantic import AliasChoices, Field
-
-from worldloop.records.skips import Unusable
+from worldloop.records.messages import LoggedCall, LoggedMessage, sharegpt_calls
 from worldloop.records.values import as_text, find, unpacked
 from worldloop.worldmodel.importing.formats.base import (
-    LogModel,
     Transcript,
     flat_tools,
     id_of,
@@ -24,7 +21,6 @@ from worldloop.worldmodel.importing.formats.base import (
 )
 from worldloop.worldmodel.importing.run import Link, LoggedRun, shell_call, tool_call, without_thought
 
-_ROLES = {"developer": "system", "human": "user", "gpt": "assistant", "function": "tool", "observation": "tool"}
 _BUILT_IN_CALLS = ("shell_call", "local_shell_call", "apply_patch_call", "computer_call")  # which the client runs
 _CALLS = ("function_call", "custom_tool_call", "mcp_call", *_BUILT_IN_CALLS)
 _OUTPUTS = tuple(f"{kind}_output" for kind in _CALLS)
@@ -59,20 +55,6 @@ class Returned:
 Event = Said | Called | Returned
 
 
-class LoggedCall(LogModel):
-    id: str | None = Field(None, validation_alias=AliasChoices("call_id", "id"))
-    name: str
-    arguments: Any = Field(None, validation_alias=AliasChoices("arguments", "input", "args"))
-
-
-class LoggedMessage(LogModel):
-    role: str = Field(validation_alias=AliasChoices("role", "from"))
-    content: Any = Field(None, validation_alias=AliasChoices("content", "value"))
-    tool_calls: list[dict[str, Any]] | None = None
-    function_call: dict[str, Any] | None = None
-    tool_call_id: str | None = None
-
-
 def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
@@ -105,25 +87,19 @@ def events_of(item: Any) -> Iterator[Event]:
 
 
 def _spoken(message: LoggedMessage) -> Iterator[Event]:
-    role = _ROLES.get(message.role.lower(), message.role.lower())
+    role = message.speaker
     if role == "tool":
         yield Returned(message.tool_call_id, message.content)
     elif role == "function_call":
-        yield from _sharegpt_calls(message.content)
+        yield from (_called(call, "sharegpt") for call in sharegpt_calls(without_thought(as_text(message.content))))
     else:
         blocks = message.content if isinstance(message.content, list) else []
         events = [event for block in blocks if (event := _block(block))]
-        calls = message.tool_calls or ([message.function_call] if message.function_call else [])
-        events += [_called({**call, **_function(call)}, "openai_chat") for call in calls]
+        events += [_called(call, "openai_chat") for call in message.calls()]
         yield from events
         if not any(isinstance(event, Called) for event in events):
             texts = [block if isinstance(block, str) else as_text(find(block, "text")) for block in blocks]
             yield Said(role, "\n".join(filter(None, texts)) if blocks else text_of(message.content))
-
-
-def _function(call: dict[str, Any]) -> dict[str, Any]:
-    function = find(call, "function", "custom")
-    return function if isinstance(function, dict) else {}
 
 
 def _block(block: Any) -> Event | None:
@@ -132,13 +108,6 @@ def _block(block: Any) -> Event | None:
     if kind.endswith("tool_use"):
         return _called(block, "anthropic")
     return Returned(as_text(block.get("tool_use_id")), block.get("content")) if kind.endswith("tool_result") else None
-
-
-def _sharegpt_calls(content: Any) -> Iterator[Called]:
-    calls = unpacked(without_thought(as_text(content)))
-    if isinstance(calls, str):
-        raise Unusable("not valid JSON", "the value of a function_call")
-    return (_called(call, "sharegpt") for call in (calls if isinstance(calls, list) else [calls]))
 
 
 def _called(fields: Any, dialect: str) -> Called:

@@ -4,8 +4,9 @@ from typing import Any
 
 from pydantic import Field
 
+from worldloop.records.messages import LogModel
 from worldloop.records.values import find
-from worldloop.worldmodel.importing.formats.base import LogModel, Transcript, flat_tools, id_of, text_of, verdict_of
+from worldloop.worldmodel.importing.formats.base import Transcript, flat_tools, id_of, text_of, verdict_of
 from worldloop.worldmodel.importing.run import LoggedRun, tool_call
 
 _NOT_ACTIONS = (None, "null", "message", "system", "change_agent_state", "recall", "condensation")

@@ -7,9 +7,10 @@ from pydantic import TypeAdapter
 
 from worldloop.envs.tasks import Split
 from worldloop.episode import Ending, Observation, Step
+from worldloop.records.messages import LogModel
 from worldloop.records.skips import Unusable
 from worldloop.runs.files import FORMAT_VERSION
-from worldloop.worldmodel.importing.formats.base import LogModel, flat_tools
+from worldloop.worldmodel.importing.formats.base import flat_tools
 from worldloop.worldmodel.importing.run import ONLY_IMAGE, LoggedRun, without_thought
 from worldloop.worldmodel.trajectory import DomainName, Trajectory, Transition
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from worldloop.records.messages import LogModel
 from worldloop.records.values import find
-from worldloop.worldmodel.importing.formats.base import LogModel, id_of, text_of, verdict_of
+from worldloop.worldmodel.importing.formats.base import id_of, text_of, verdict_of
 from worldloop.worldmodel.importing.run import NO_RESULT, LoggedRun, shell_call
 from worldloop.worldmodel.trajectory import Trajectory, Transition
 

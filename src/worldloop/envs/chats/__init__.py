@@ -1,0 +1,1 @@
+"""Chat files as an environment, for a supervised stage to imitate."""
