@@ -215,7 +215,7 @@ def _keys(messages: Sequence[FileMessage], digests: Sequence[bytes]) -> list[int
     digest, keys = hashlib.blake2b(digest_size=8), []
     for piece in [first, b"".join(said["system"][:1]), *later][:_KEYS]:
         digest.update(piece)
-        keys.append(int.from_bytes(digest.digest()))
+        keys.append(int.from_bytes(digest.digest()) >> 1)  # `datasets` writes a Python integer by way of int64.
     return keys
 
 
