@@ -199,7 +199,8 @@ async def _check_fit(recipe: Recipe, stages: Sequence[Stage], agent: Agent, task
         await handle.reset(task.seed)
         agent, state = agent.required_to_use(handle.env.strategy), await handle.state()
         agent.instructions(handle, state)
-        _check_rewards(recipe.rewards, label, state, handle.env.shaped)
+        if not tasks.holds_chats:  # The recipe's rewards are for its other environments.
+            _check_rewards(recipe.rewards, label, state, handle.env.shaped)
         if state is None and shares and agent.makes_statements:
             raise UsageError(
                 f"an sft stage writes true statements for {recipe.agent.strategy}, and {label} has no state(); "
