@@ -5,6 +5,7 @@ import base64
 import io
 import json
 
+import pandas
 import pyarrow.parquet
 import pytest
 from PIL import Image
@@ -176,6 +177,60 @@ def test_every_form_gives_the_same_chat(tmp_path, form, suffix):
 )
 def test_prompts_weights_and_reasoning(tmp_path, row, expected):
     assert read(opened(saved(tmp_path, [row]))) == expected
+
+
+ALPACA = {"instruction": "Translate.", "input": "café", "output": "Coffee."}
+ASKED, SAID = user("Translate.\ncafé"), assistant("Coffee.")
+NAN = float("nan")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [ASKED | {"role": " User "}, SAID | {"role": "model"}]},
+        {"conversations": sharegpt(("human", ASKED["content"]), ("chatgpt", "Coffee."))},
+        {"instruction": "Translate.", "context": "café", "response": "Coffee."},
+        {"prompt": "### Instruction: Translate. ### Input: café ### Output: Coffee.", **ALPACA},
+        {"prompt": json.dumps([ASKED]), "completion": json.dumps([SAID])},
+        {"prompt": ASKED, "completion": SAID},
+        {"messages": [ASKED, SAID | {"tool_calls": None}], "system": NAN, "tools": NAN, "images": NAN},
+        {"messages": NAN, "history": NAN, **ALPACA},
+    ],
+    ids=["roles", "sharegpt dump", "dolly", "formatted prompt", "json text", "single messages", "nan", "nan messages"],
+)
+def test_rows_as_other_tools_write_them_give_the_clean_chat(tmp_path, row):
+    assert read(opened(saved(tmp_path, [row]))) == [("user", "Translate.\ncafé"), ("ASSISTANT", "Coffee.")]
+
+
+@pytest.mark.parametrize("row", [ALPACA, {"messages": [ASKED, SAID]}, {"prompt": [ASKED], "completion": [SAID]}])
+def test_csv_files_and_wrapped_lists_give_the_clean_chat(tmp_path, row):
+    expected = [("user", "Translate.\ncafé"), ("ASSISTANT", "Coffee.")]
+    (wrapped := tmp_path / "chats.json").write_text(json.dumps({"data": [row]}))
+    assert read(opened(str(wrapped))) == expected
+    pandas.DataFrame([row]).to_csv(table := tmp_path / "chats.csv", sep=";", encoding="cp1252")
+    with pytest.raises(UsageError, match="set the option encoding"):
+        opened(str(table))
+    assert read(opened(str(table), encoding="cp1252")) == expected
+
+
+def test_a_reply_that_spells_a_message_stays_text_after_a_plain_prompt(tmp_path):
+    row = {"prompt": "Write a message.", "completion": json.dumps(SAID)}
+    assert read(opened(saved(tmp_path, [row])))[1] == ("ASSISTANT", json.dumps(SAID))
+
+
+def test_a_csv_file_with_other_columns_is_told_how_chats_name_them(tmp_path):
+    (table := tmp_path / "chats.csv").write_text("Frage,Antwort\nA,B\n")
+    with pytest.raises(UsageError, match="prompt: NAME, completion: NAME"):
+        opened(str(table))
+    with pytest.raises(UsageError, match='did you mean "Antwort"'):
+        opened(str(table), columns={"prompt": "Frage", "completion": "Antwrt"})
+    env = opened(str(table), columns={"prompt": "Frage", "completion": "Antwort"})
+    assert read(env) == [("user", "A"), ("ASSISTANT", "B")]
+
+
+def test_an_empty_file_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="no (valid )?rows"):
+        opened(saved(tmp_path, []))
 
 
 BAD_ROWS = [

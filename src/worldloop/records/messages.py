@@ -32,7 +32,7 @@ class LoggedMessage(LogModel):
     @property
     def speaker(self) -> str:
         """Its role, by OpenAI's name for it if there is one."""
-        return _ROLES.get(self.role.lower(), self.role.lower())
+        return _ROLES.get(role := self.role.strip().lower(), role)
 
     def calls(self) -> list[LoggedCall]:
         listed = self.tool_calls or ([self.function_call] if self.function_call else [])

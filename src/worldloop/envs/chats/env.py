@@ -88,6 +88,7 @@ def _options(
     subset: str | None = None,
     columns: Mapping[str, str | None] | None = None,
     image_folder: str | None = None,
+    encoding: str | None = None,
     where: Mapping[str, Any] | None = None,
     skip_bad_rows: bool = False,
 ) -> ChatOptions:
@@ -96,15 +97,13 @@ def _options(
     for role, column in (columns := columns or {}).items():
         require_choice("a key of columns", role, ROLES)
         require_kind(f"columns.{role}", column, str, "a column's name")
-    # A table's reader finds a file's rows, or its header, by the column that holds the question.
-    question = columns.get("messages") or columns.get("prompt")
     return ChatOptions(
         data=data,
         validation=validation,
         test=test,
         subset=subset,
-        columns={"question": question} if question else {},
         image_folder=image_folder,
+        encoding=encoding,
         check="none",
         where=where or {},
         skip_bad_rows=skip_bad_rows,

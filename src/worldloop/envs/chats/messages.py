@@ -16,6 +16,7 @@ from worldloop.records.values import find, first_fault, unpacked
 
 PLACEHOLDER = "<image>"
 _ROLES = ("system", "user", "assistant", "tool")
+_ASSISTANTS = ("model", "chatgpt", "bing", "bard")  # Gemma's name for the role, and those in ShareGPT's own dumps.
 _TEXT, _IMAGE = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
 _LOSS_FLAGS = ("weight", "loss", "train")
 _WRAPPED_RESULT = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)
@@ -79,7 +80,8 @@ def _message(item: Any) -> tuple[FileMessage, bool]:
         raise Unusable("a message that is not an object")
     given = {key: value for key, value in item.items() if value is not None}
     logged = LoggedMessage.model_validate(given | {"tool_calls": unpacked(given.get("tool_calls")) or None})
-    role, content, calls = logged.speaker, logged.content, logged.calls()
+    role = "assistant" if logged.speaker in _ASSISTANTS else logged.speaker
+    content, calls = logged.content, logged.calls()
     if is_call := role == "function_call":
         content, written = split_thought(_text(content))
         role, calls = "assistant", sharegpt_calls(written)

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,9 +24,9 @@ from worldloop.records.skips import Skips, Unusable
 from worldloop.text import valid_unicode
 
 ROLES: Mapping[str, Sequence[str]] = {
-    "messages": ("messages", *CHATS),
-    "prompt": ("prompt", "instruction"),
-    "input": ("input",),
+    "messages": tuple(dict.fromkeys(("messages", *CHATS))),
+    "prompt": ("instruction", "prompt"),  # Beside an instruction, a prompt is usually the whole row as one text.
+    "input": ("input", "context"),
     "history": ("history",),
     "completion": ("completion", "output", "response"),
     "system": ("system", "systemprompt"),
@@ -47,6 +48,13 @@ class ChatOptions(Options):
     """A table's options, with the columns that the user named for the `ROLES` of a chat."""
 
     chat_columns: Mapping[str, str | None] = field(default_factory=dict)
+
+    columns_example: ClassVar[str] = "{messages: NAME} or {prompt: NAME, completion: NAME}"
+
+    @property
+    def header_columns(self) -> Mapping[str, Any]:
+        named = self.chat_columns.get("messages") or self.chat_columns.get("prompt")
+        return {"question": named or (*ROLES["messages"], *ROLES["prompt"])}
 
 
 def chat_entries(options: ChatOptions, skips: Skips) -> Iterator[Entry]:
@@ -75,18 +83,21 @@ def _columns(row: Row, named: Mapping[str, str | None]) -> dict[str, str]:
 def _check_columns(row: Row, named: Mapping[str, str | None]) -> None:
     """A table whose first row lacks the columns is refused at once, since every row would be bad."""
     found = _columns(row, named)
-    if name := named.get("messages") if "messages" not in found else None:
-        raise UsageError(f'{row.where} has no column "{name}"; {suggest(name, row.cells)}')
+    for role in ("messages", "prompt", "completion"):
+        if (name := named.get(role)) and role not in found:
+            raise UsageError(f'{row.where} has no column "{name}"; {suggest(name, row.cells)}')
     if "messages" not in found and not {"prompt", "completion"} <= found.keys():
         raise UsageError(
             f"{row.where} has no column of messages, among {', '.join(row.cells):.200}.\n"
-            "Name it messages or conversations, or set the option columns, as in {messages: NAME}"
+            f"Name it messages or conversations, or set the option columns, as in {ChatOptions.columns_example}"
         )
 
 
 def _entry_of(row: Row, options: ChatOptions) -> Entry:
     columns = _columns(row, options.chat_columns)
     cells = {role: _without_nulls(row.cells[name]) if row.padded else row.cells[name] for role, name in columns.items()}
+    # pandas writes NaN for a missing cell.
+    cells = {role: cell for role, cell in cells.items() if not (isinstance(cell, float) and math.isnan(cell))}
     if media := next((name for name, cell in row.cells.items() if folded(name) in _OTHER_MEDIA and cell), None):
         raise Unusable("video or audio, which cannot be shown", f"the column {media}")
     messages, tools = _messages(cells), _tools(cells.get("tools"))
@@ -138,12 +149,16 @@ def _messages(cells: Mapping[str, Any]) -> list[FileMessage]:
         if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise Unusable("a history that is not a list of [prompt, reply] pairs")
         items = [one for asked, said in pairs for one in (*_spoken("user", asked), *_spoken("assistant", said))]
-        prompt = cells["prompt"]
+        prompt, completion = cells["prompt"], cells.get("completion")
+        if listed := _messages_in(prompt):
+            prompt = listed
+        if listed or not isinstance(completion, str):  # After a plain prompt, text is the reply whatever it spells.
+            completion = _messages_in(completion) or completion
         if isinstance(prompt, str) and text_of(cells.get("input")):
             prompt += f"\n{cells['input']}"
         items += _spoken("user", prompt)
         prompted = len(items) if isinstance(prompt, list) else 0
-        items += _spoken("assistant", cells.get("completion"))
+        items += _spoken("assistant", completion)
     if not isinstance(items, list) or not items:
         raise Unusable("no list of messages")
     if len(items) > MAX_MESSAGES:
@@ -153,6 +168,17 @@ def _messages(cells: Mapping[str, Any]) -> list[FileMessage]:
     if text_of(system := cells.get("system")) and messages[0].role != "system":
         messages[:0] = read_messages(_spoken("system", system))
     return messages
+
+
+def _messages_in(cell: Any) -> list[Any]:
+    """The messages in a cell that holds one or a list of them, perhaps as text, as a CSV file's cells do."""
+    items = value if isinstance(value := structure_of(cell), list) else [value]
+    are_messages = all(
+        isinstance(one, dict)
+        and ({"role", "content"} <= one.keys() or {"from", "value"} <= one.keys() or "tool_calls" in one)
+        for one in items
+    )
+    return items if are_messages else []
 
 
 def _spoken(role: str, cell: Any) -> list[Any]:

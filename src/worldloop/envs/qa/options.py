@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from worldloop.envs.options import require, require_choice, require_kind
 from worldloop.envs.qa.columns import ROLES
@@ -35,6 +35,13 @@ class Options:
     where: Mapping[str, Any] = field(default_factory=dict)
     instructions: str | None = None
     skip_bad_rows: bool = False
+
+    columns_example: ClassVar[str] = "{question: Frage, answer: Antwort}"
+
+    @property
+    def header_columns(self) -> Mapping[str, Any]:
+        """The columns by whose `question` a file's header, or a row inside a JSON object, is recognised."""
+        return self.columns
 
     def __post_init__(self) -> None:
         for name in ("data", "validation", "test", "subset", "image_folder", "encoding", "instructions"):

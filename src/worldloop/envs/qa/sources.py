@@ -103,7 +103,7 @@ def _rows_inside(value: Any, where: str, options: Options) -> list[tuple[str, An
     """A JSON value is one row, unless it holds rows by their ids, or one list of them, as `{"data": [...]}` does."""
 
     def is_row(cells: Any) -> bool:
-        return isinstance(cells, dict) and _has_question(tuple(cells), options.columns.get("question"))
+        return isinstance(cells, dict) and _has_question(tuple(cells), options.header_columns.get("question"))
 
     if isinstance(value, dict) and not is_row(value):
         if any(map(is_row, value.values())) and all(isinstance(one, dict) for one in value.values()):
@@ -114,7 +114,7 @@ def _rows_inside(value: Any, where: str, options: Options) -> list[tuple[str, An
 
 
 @lru_cache(maxsize=16)
-def _has_question(names: tuple[str, ...], mapped: str | None) -> bool:
+def _has_question(names: tuple[str, ...], mapped: str | tuple[str, ...] | None) -> bool:
     return bool(Columns(names, {"question": mapped} if mapped else {}).found["question"])
 
 
@@ -187,18 +187,19 @@ def _suffix(path: Path) -> str:
 
 def _csv_rows(path: Path, split: Split | None, options: Options, skips: Skips) -> Iterator[Row]:
     def is_header(cells: Sequence[str]) -> bool:
-        found = Columns(cells, options.columns).found
+        found = Columns(cells, options.header_columns).found
         return bool(found["question"]) and (options.check == "none" or sum(map(bool, cells)) > 1)
 
     try:
         for record, delimiter in read_rows(path, is_header, skips, options.encoding):
             yield Row(record.value, record.where, path.parent, split, delimiter != ",")
     except NoHeader as missing:
-        wanted = options.columns.get("question") or " or ".join(ROLES["question"])
+        names = options.header_columns.get("question") or ROLES["question"]
+        wanted = names if isinstance(names, str) else " or ".join(names)
         raise UsageError(
             f"{path} has no header with a column named {wanted} in its first {HEADER_WITHIN} lines"
             + (f"; it has {', '.join(missing.cells):.200}.\n" if missing.cells else ".\n")
-            + "Name the columns with the option columns, as in {question: Frage, answer: Antwort}"
+            + f"Name the columns with the option columns, as in {options.columns_example}"
         ) from None
 
 
