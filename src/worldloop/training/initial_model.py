@@ -17,7 +17,7 @@ from worldloop.models.given import GivenModel
 from worldloop.models.loading import load_on_meta, save_merged
 from worldloop.models.nano import build_nano
 from worldloop.objects import add_object, is_given, is_object, object_named
-from worldloop.reasoning.tool_calls import written
+from worldloop.reasoning.tool_calls import write_calls, written
 from worldloop.recipes.loading import RawRecipe
 from worldloop.recipes.schema import NANO, Recipe
 from worldloop.recipes.sources import ModelSource
@@ -123,6 +123,9 @@ def corpus_of(episodes: Sequence[Episode]) -> list[Observation]:
 
 
 def _contents(episode: Episode) -> list[Observation]:
+    if episode.chat:
+        texts = [*map(json.dumps, episode.tools), *(write_calls(message.calls) for message in episode.chat.messages)]
+        return [*map(Observation, texts), *(message.content for message in episode.chat.messages)]
     texts = [episode.instructions, *map(json.dumps, episode.tools), *(written(turn.reply) for turn in episode.turns)]
     seen = [
         *(message.content for message in episode.history),

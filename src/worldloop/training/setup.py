@@ -108,7 +108,7 @@ async def sample_play(agent: Agent, tasks: Tasks, pool: EnvPool, count: int) -> 
     """Training episodes from whichever scripted actors the environment allows."""
     drawn = await draw([tasks], 0, 0, count, 1)
     episodes = await play(Scripted(0.5), drawn, agent, pool, concurrency=32)
-    if not any(episode.instructions for episode in episodes):
+    if not any(episode.instructions or episode.chat for episode in episodes):
         raise EnvError(episodes[0].error)
     return episodes
 

@@ -31,6 +31,7 @@ class Row:
     """A row's cells by column, and its place.
 
     Its images' paths start from `folder`. Where commas do not separate the cells, they `may_be_european` decimals.
+    In a row that Arrow has `padded`, an object has a null for each key that only other rows' objects have.
     """
 
     cells: Mapping[str, Any]
@@ -38,6 +39,7 @@ class Row:
     folder: Path
     split: Split | None
     may_be_european: bool = False
+    padded: bool = False
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ def _rows_inside(value: Any, where: str, options: Options) -> list[tuple[str, An
     """A JSON value is one row, unless it holds rows by their ids, or one list of them, as `{"data": [...]}` does."""
 
     def is_row(cells: Any) -> bool:
-        return isinstance(cells, dict) and _has_question(tuple(cells), options.columns.get("question"))
+        return isinstance(cells, dict) and _has_question(tuple(cells), options.header_columns.get("question"))
 
     if isinstance(value, dict) and not is_row(value):
         if any(map(is_row, value.values())) and all(isinstance(one, dict) for one in value.values()):
@@ -132,7 +134,7 @@ def _rows_inside(value: Any, where: str, options: Options) -> list[tuple[str, An
 
 
 @lru_cache(maxsize=16)
-def _has_question(names: tuple[str, ...], mapped: str | None) -> bool:
+def _has_question(names: tuple[str, ...], mapped: str | tuple[str, ...] | None) -> bool:
     return bool(Columns(names, {"question": mapped} if mapped else {}).found["question"])
 
 
@@ -210,18 +212,19 @@ def _suffix(path: Path) -> str:
 
 def _csv_rows(path: Path, split: Split | None, options: Options, skips: Skips) -> Iterator[Row]:
     def is_header(cells: Sequence[str]) -> bool:
-        found = Columns(cells, options.columns).found
+        found = Columns(cells, options.header_columns).found
         return bool(found["question"]) and (options.check == "none" or sum(map(bool, cells)) > 1)
 
     try:
         for record, delimiter in read_rows(path, is_header, skips, options.encoding):
             yield Row(record.value, record.where, path.parent, split, delimiter != ",")
     except NoHeader as missing:
-        wanted = options.columns.get("question") or " or ".join(ROLES["question"])
+        names = options.header_columns.get("question") or ROLES["question"]
+        wanted = names if isinstance(names, str) else " or ".join(names)
         raise UsageError(
             f"{path} has no header with a column named {wanted} in its first {HEADER_WITHIN} lines"
             + (f"; it has {', '.join(missing.cells):.200}.\n" if missing.cells else ".\n")
-            + "Name the columns with the option columns, as in {question: Frage, answer: Antwort}"
+            + f"Name the columns with the option columns, as in {options.columns_example}"
         ) from None
 
 
@@ -234,6 +237,6 @@ def _loaded_rows(source: Any, name: str, folder: Path, split: Split | None) -> I
         labels = {column: kind.names for column, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
         for number, cells in enumerate(source.decode(False) if features else source, start=1):
             cells |= {column: dict(enumerate(names)).get(cells[column]) for column, names in labels.items()}
-            yield Row(cells, f"{name}, row {number}", folder, split)
+            yield Row(cells, f"{name}, row {number}", folder, split, padded=True)
     except Exception as error:
         raise UsageError(f"cannot read {name}: {first_line(error)}") from error
