@@ -229,7 +229,7 @@ def test_a_csv_file_with_other_columns_is_told_how_chats_name_them(tmp_path):
 
 
 def test_an_empty_file_is_refused(tmp_path):
-    with pytest.raises(UsageError, match="no (valid )?rows"):
+    with pytest.raises(UsageError, match="has no rows"):
         opened(saved(tmp_path, []))
 
 
@@ -237,6 +237,9 @@ BAD_ROWS = [
     ({"messages": "Hello"}, "no list of messages"),
     ({"messages": [user("A")]}, "no reply of the assistant's"),
     ({"messages": [user("A"), assistant(" ")]}, "an empty reply"),
+    ({"messages": [user("A"), assistant(NAN)]}, "an empty reply"),
+    ({"messages": [{"role": "user", "text": "A"}, assistant()]}, "(message 1): a user's message with no content"),
+    ({"instruction": "", "output": "B"}, "an empty prompt"),
     ({"messages": [user("A"), "B"]}, "(message 2): a message that is not an object"),
     ({"messages": [{"content": "A"}]}, "a message that cannot be read"),
     ({"messages": [{"role": "narrator", "content": "A"}]}, "(message 1, narrator): a role that is not"),

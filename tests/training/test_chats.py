@@ -176,7 +176,8 @@ def test_a_run_logs_the_held_out_loss_keeps_the_lowest_and_resumes(tmp_path, tin
 
 def test_chats_are_a_warm_start_for_rl_on_another_environment(tmp_path):
     envs = "[{name: chats, options: {data: examples/chats.jsonl}}]"
-    stages = f"stages=[{{kind: sft, steps: 2, tasks: 2, lr: 1e-2, envs: {envs}}}, {{kind: rl, steps: 1, tasks: 2, lr: 1e-12}}]"
+    sft = f"{{kind: sft, steps: 2, tasks: 2, lr: 1e-2, envs: {envs}}}"
+    stages = f"stages=[{sft}, {{kind: rl, steps: 1, tasks: 2, lr: 1e-12}}]"
     scoring = "evaluation={episodes: 2, untrained: true, greedy: false, every: 0, controls: false}"
     recipe = quick(
         stages, scoring, "envs=[{name: frozenlake, options: {tile: 8}}]", "agent={max_tokens: 2, temperature: 0.5}"

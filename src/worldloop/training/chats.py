@@ -74,7 +74,8 @@ def loss_figures(scored: Sequence[Scored]) -> dict[str, Any]:
 def loss_row(scored: Sequence[Scored]) -> dict[str, Any]:
     """A row of metrics whose score is the loss. For a mix, each environment's is under `by_env`."""
     episodes, figures = [episode for episode, _ in scored], loss_figures(scored)
-    row = score_row(episodes) | figures | {"success_rate": None, "success_interval": None, "measures": {}}
+    row: dict[str, Any] = score_row(episodes) | figures
+    row |= {"success_rate": None, "success_interval": None, "measures": {}}
     row |= {"metric": LOSS, "score": figures[LOSS], "score_interval": figures["loss_interval"]}
     if len(labels := sorted(by_env(episodes))) > 1:
         row["by_env"] = {label: loss_row([one for one in scored if one[0].env == label]) for label in labels}

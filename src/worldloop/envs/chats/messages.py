@@ -1,5 +1,6 @@
 """Reads a chat's messages in OpenAI's, TRL's or ShareGPT's form, with their tool calls and images."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -48,6 +49,11 @@ class FileMessage:
         return [part for part in self.parts if isinstance(part, ImagePart)]
 
 
+def is_missing(value: Any) -> bool:
+    """Whether a value is null, or the NaN that pandas writes in its place."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def read_messages(items: Sequence[Any]) -> list[FileMessage]:
     """Checks each message. The results of a reply's calls are put in the order of those calls."""
     messages: list[FileMessage] = []
@@ -78,7 +84,7 @@ def _message(item: Any) -> tuple[FileMessage, bool]:
     """Returns the message, and whether it is one of ShareGPT's `function_call` messages."""
     if not isinstance(item, dict):
         raise Unusable("a message that is not an object")
-    given = {key: value for key, value in item.items() if value is not None}
+    given = {key: value for key, value in item.items() if not is_missing(value)}
     logged = LoggedMessage.model_validate(given | {"tool_calls": unpacked(given.get("tool_calls")) or None})
     role = "assistant" if logged.speaker in _ASSISTANTS else logged.speaker
     content, calls = logged.content, logged.calls()
@@ -87,6 +93,8 @@ def _message(item: Any) -> tuple[FileMessage, bool]:
         role, calls = "assistant", sharegpt_calls(written)
     if role not in _ROLES:
         raise Unusable("a role that is not system, user, assistant or tool", logged.role[:40])
+    if content is None and role == "user":
+        raise Unusable("a user's message with no content")
     if calls and role != "assistant":
         raise Unusable("tool calls that are not the assistant's")
     message = FileMessage(role, _parts(content or given.get("refusal", content), role), list(map(_call, calls)))

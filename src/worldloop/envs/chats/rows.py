@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from worldloop.envs.chats.messages import FileMessage, place_images, read_messages
+from worldloop.envs.chats.messages import FileMessage, is_missing, place_images, read_messages
 from worldloop.envs.qa.columns import CHATS, folded
 from worldloop.envs.qa.images import content_of, open_image, source_of
 from worldloop.envs.qa.options import Options
@@ -96,8 +95,7 @@ def _check_columns(row: Row, named: Mapping[str, str | None]) -> None:
 def _entry_of(row: Row, options: ChatOptions) -> Entry:
     columns = _columns(row, options.chat_columns)
     cells = {role: _without_nulls(row.cells[name]) if row.padded else row.cells[name] for role, name in columns.items()}
-    # pandas writes NaN for a missing cell.
-    cells = {role: cell for role, cell in cells.items() if not (isinstance(cell, float) and math.isnan(cell))}
+    cells = {role: cell for role, cell in cells.items() if not is_missing(cell)}
     if media := next((name for name, cell in row.cells.items() if folded(name) in _OTHER_MEDIA and cell), None):
         raise Unusable("video or audio, which cannot be shown", f"the column {media}")
     messages, tools = _messages(cells), _tools(cells.get("tools"))
@@ -160,7 +158,7 @@ def _messages(cells: Mapping[str, Any]) -> list[FileMessage]:
         prompted = len(items) if isinstance(prompt, list) else 0
         items += _spoken("assistant", completion)
     if not isinstance(items, list) or not items:
-        raise Unusable("no list of messages")
+        raise Unusable("an empty prompt" if items is None and "completion" in cells else "no list of messages")
     if len(items) > MAX_MESSAGES:
         raise Unusable(f"more than {MAX_MESSAGES:,} messages")
     masked = [one | {"weight": 0} if isinstance(one, dict) else one for one in items[:prompted]]
