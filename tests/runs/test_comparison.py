@@ -1,4 +1,5 @@
 import json
+import math
 import re
 
 import pytest
@@ -8,8 +9,8 @@ from tests.runs.made_up import made_up_run
 from worldloop import UsageError
 from worldloop.rollout.scripted import SCRIPTED
 from worldloop.runs import report
-from worldloop.runs.comparison import arms_of, compare, over_seeds
-from worldloop.runs.folder import SweepFolder, runs_in
+from worldloop.runs.comparison import arms_of, compare, folders_left_out, over_seeds
+from worldloop.runs.folder import RunFolder, SweepFolder, runs_in
 from worldloop.runs.report.curves import LEARNING, charts_of
 
 
@@ -18,6 +19,7 @@ def test_the_interval_is_students():
     assert over_seeds([0.6, 0.7, 0.8])["interval"] == pytest.approx([0.7 - 0.2484, 0.7 + 0.2484], abs=1e-4)
     assert over_seeds([0.6]) == {"mean": 0.6, "interval": None, "values": [0.6]}
     assert over_seeds([0.6, 0.6])["interval"] is None
+    assert math.isnan(over_seeds([0.6, math.nan])["mean"])
 
 
 def test_an_interval_stays_within_what_is_possible_and_other_games_are_not_subtracted(tmp_path):
@@ -30,7 +32,9 @@ def test_an_interval_stays_within_what_is_possible_and_other_games_are_not_subtr
         ]
         for seed, score in enumerate(scores)
     ]
-    first, second, other = compare(arms_of(runs))["arms"]
+    comparison = compare(arms_of(runs))
+    first, second, other = comparison["arms"]
+    assert comparison["notes"] == ["c0, c1 has no difference from the first row, which had another test"]
     assert (first["score"]["interval"], second["difference"]["interval"]) == ([0, 1], [-1, 1])
     assert other["difference"] is None
 
@@ -63,6 +67,28 @@ def test_arms_are_told_apart_by_their_settings_and_compared_seed_by_seed(tmp_pat
     assert second["settings"] == {"stages.rl.algorithm.name": "grpo"}
     assert first["difference"] is None and second["difference"]["values"] == [pytest.approx(0.3)]
     assert [first[name]["mean"] for name in ("score", "before", "rl_episodes")] == [0.4, 0.1, 40]
+
+
+def test_folders_that_give_no_row_are_named_with_the_reason(tmp_path):
+    made_up_run(tmp_path / "old/study/a", 0.5)
+    (tmp_path / "notes").mkdir()
+    with (swept := SweepFolder(tmp_path / "swept")).claim("sweep"), RunFolder(tmp_path / "starting").claim("train"):
+        swept.note_arms(["lr=1", "lr=2"])
+    made_up_run(tmp_path / "swept/arms/lr=1/seed-0", 0.5)
+    assert folders_left_out([RunFolder(tmp_path)], runs_in(tmp_path)) == [
+        "Left out of the table, as not yet begun: starting, lr=2",
+        "Left out of the table, as holding runs that lie too deep (name such a folder itself): old",
+    ]
+
+
+def test_a_setting_that_two_runs_reach_in_different_ways_is_no_difference(tmp_path):
+    runs = [
+        made_up_run(tmp_path / "a", 0.5, "stages.rl.algorithm=dapo"),
+        made_up_run(tmp_path / "b", 0.5, "stages.rl.algorithm={name: grpo, clip_high: 0.28}", "envs.0.options.size=4"),
+    ]
+    assert [arm["settings"] for arm in compare(arms_of(runs))["arms"]] == [
+        {"stages.rl.algorithm.name": name} for name in ("dapo", "grpo")
+    ]
 
 
 def test_a_lone_run_joins_a_sweeps_arm_and_seeds_that_were_extended_are_named_by_their_steps(tmp_path):

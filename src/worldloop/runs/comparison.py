@@ -8,9 +8,11 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from worldloop.recipes.changes import settings_of, substance_of, unseeded
+from worldloop.recipes.changes import substance_of, unseeded
 from worldloop.recipes.schema import Recipe
+from worldloop.runs.files import read_record
 from worldloop.runs.folder import RunFolder
+from worldloop.runs.settings import differing_settings, stored_recipe
 
 Row = dict[str, Any]
 
@@ -66,12 +68,21 @@ class Arm:
     name: str
     runs: Sequence[StoredRun]
 
+    @property
+    def tested_on(self) -> list[str]:
+        return self.runs[0].tested_on
+
+    @property
+    def metric(self) -> str | None:
+        """That of the first run that has been tested."""
+        return next((run.metric for run in self.runs if run.metric), None)
+
 
 def arms_of(folders: Sequence[RunFolder]) -> list[Arm]:
     """Groups training runs into arms, in the order given. Folders of `eval` and `wm bench` are skipped."""
     groups: list[list[StoredRun]] = []
     for folder in (folder for folder in folders if folder.recipe_file.exists()):
-        run = StoredRun(folder, folder.recipe(), folder.metrics(), folder.summary())
+        run = StoredRun(folder, stored_recipe(folder), folder.metrics(), folder.summary())
         if group := next((group for group in groups if _belongs(run, group)), None):
             group.append(run)
         else:
@@ -87,7 +98,7 @@ def _names(groups: Sequence[Sequence[StoredRun]]) -> list[str]:
     # One arm's folder holds two groups if only some of its seeds were extended.
     for name in {name for name in names if names.count(name) > 1}:
         alike = [index for index, other in enumerate(names) if other == name]
-        for index, settings in zip(alike, _differing([groups[index] for index in alike]), strict=True):
+        for index, settings in zip(alike, differing_settings([groups[at][0].recipe for at in alike]), strict=True):
             seeds = {"seeds": "+".join(str(run.recipe.seed) for run in groups[index])}  # if only their tables differ
             names[index] = ",".join([name, *(f"{key}={value}" for key, value in (settings or seeds).items())])
     return names
@@ -140,20 +151,13 @@ def _name(group: Sequence[StoredRun]) -> str:
     return _arm_folder(_lead(group)) or listed
 
 
-def _differing(groups: Sequence[Sequence[StoredRun]]) -> list[Row]:
-    """Each group's settings, but for those that all share."""
-    settings = [unseeded(settings_of(group[0].recipe)) for group in groups]
-    keys = dict.fromkeys(key for one in settings for key in one)
-    differing = [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
-    return [{key: one.get(key) for key in differing} for one in settings]
-
-
 def over_seeds(values: Sequence[float], low: float = -math.inf, high: float = math.inf) -> Row:
     """The mean, and Student's 95% interval for it, cut to what is possible. That takes values that differ."""
     from scipy.special import stdtrit  # slow to import
 
-    mean, count, interval = fmean(values), len(values), None
-    if len(set(values)) > 1:
+    is_finite, count, interval = all(map(math.isfinite, values)), len(values), None
+    mean = fmean(values) if is_finite else math.nan
+    if len(set(values)) > 1 and is_finite:
         reach = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count)
         interval = [max(mean - reach, low), min(mean + reach, high)]
     return {"mean": mean, "interval": interval, "values": list(values)}
@@ -162,26 +166,76 @@ def over_seeds(values: Sequence[float], low: float = -math.inf, high: float = ma
 def compare(arms: Sequence[Arm]) -> Row:
     """A row for each arm, from its finished runs. `difference` is from the first arm's score, seed by seed."""
     finished = [{run.recipe.seed: run.figures() for run in arm.runs if run.summary} for arm in arms]
-    settings = _differing([arm.runs for arm in arms])
+    settings = differing_settings([arm.runs[0].recipe for arm in arms])
+    keys = dict.fromkeys(key for own in settings for key in own)
     rows = []
     for arm, own, chosen in zip(arms, finished, settings, strict=True):
         seeds, first = sorted(own), finished[0]
         columns = {name: [own[seed][name] for seed in seeds] for name in (own[seeds[0]] if seeds else ())}
         paired = [(own[seed]["score"] or 0) - (first[seed]["score"] or 0) for seed in seeds if seed in first]
-        this, base = arm.runs[0], arms[0].runs[0]
-        comparable = own is not first and this.tested_on == base.tested_on and this.metric == base.metric
+        comparable = own is not first and _same_test(arm, arms[0])
         shares = all(row["metric"] == "success" for run in arm.runs for row in run.rows if row["kind"] == "test")
         rows.append(
             {
                 "name": arm.name,
-                "settings": chosen,
+                "settings": {key: chosen.get(key) for key in keys},
+                "unset": [key for key in keys if key not in chosen],
                 "seeds": seeds,
                 "unfinished": len(arm.runs) - len(seeds),
                 "difference": over_seeds(paired, *((-1, 1) if shares else ())) if paired and comparable else None,
             }
             | {name: _over_all(values, shares and name not in _COSTS) for name, values in columns.items()}
         )
-    return {"arms": rows, "notes": _notes(arms)}
+    return {"arms": rows, "notes": [*_notes(arms), *_runs_left_out(arms)]}
+
+
+def _same_test(one: Arm, other: Arm) -> bool:
+    return one.tested_on == other.tested_on and one.metric == other.metric
+
+
+def _runs_left_out(arms: Sequence[Arm]) -> list[str]:
+    """Names each run that is missing from the table's scores, or from its differences."""
+    runs = [run for arm in arms for run in arm.runs]
+    names = dict(zip((run.folder for run in runs), short_names([run.folder.path for run in runs]), strict=True))
+    unfinished = [names[run.folder] for run in runs if not run.summary]
+    notes = [f"Left out of the table's scores, as unfinished: {', '.join(unfinished)}"] if unfinished else []
+    for arm in arms[1:]:
+        seeds = {run.recipe.seed for run in arms[0].runs if run.summary}
+        finished = [run for run in arm.runs if run.summary]
+        if finished and seeds and not _same_test(arm, arms[0]):
+            notes.append(f"{arm.name} has no difference from the first row, which had another test")
+        elif unpaired := [names[run.folder] for run in finished if run.recipe.seed not in seeds]:
+            reason = "as the first row has no finished run of that seed"
+            notes.append(f"Left out of the difference from the first row, {reason}: {', '.join(unpaired)}")
+    return notes
+
+
+def folders_left_out(given: Sequence[RunFolder], runs: Sequence[RunFolder], has_table: bool = True) -> list[str]:
+    """Names what lies in the `given` folders and has no row in the table, or no place on a page without one.
+
+    `runs` are all that were found in those folders.
+    """
+    found = {folder for run in runs for folder in (run.path.resolve(), *run.path.resolve().parents)}
+    reasons: dict[Path, str] = {}
+    for run in (run for run in runs if not run.recipe_file.exists()):
+        if read_record(run.marker)["kind"] == "train":
+            reasons[run.path] = "not yet begun"
+        elif has_table:
+            reasons[run.path] = "not training runs (see Scores)"
+    for folder in given:
+        inner = [] if folder.marker.is_file() else sorted(folder.path.glob("[!.]*/"))
+        for path in (folder.path, *inner):
+            if (marker := RunFolder(path).marker).is_file():
+                arms = (path / "arms" / name for name in read_record(marker).get("arms", ()))
+                reasons |= {one: "not yet begun" for one in (path, *arms) if one.resolve() not in found}
+            elif path.resolve() not in found and any(any(path.glob("*/" * depth + marker.name)) for depth in (1, 2)):
+                reasons[path] = "holding runs that lie too deep (name such a folder itself)"
+    names = dict(zip(reasons, short_names(list(reasons)), strict=True))
+    place = "the table" if has_table else "this page"
+    return [
+        f"Left out of {place}, as {reason}: {', '.join(names[path] for path in reasons if reasons[path] == reason)}"
+        for reason in dict.fromkeys(reasons.values())
+    ]
 
 
 def _over_all(values: Sequence[float | None], share: bool) -> Row | None:
@@ -203,7 +257,7 @@ def _notes(arms: Sequence[Arm]) -> list[str]:
                 mixed = any(other.get(name, digest) != digest for other in code.values())
                 user = f"seed {seed} of {arm.name}" if mixed else arm.name
                 versions.setdefault(name, {}).setdefault(digest, []).append(user)
-    metrics = {arm.name: arm.runs[0].metric for arm in arms if arm.runs[0].metric}
+    metrics = {arm.name: arm.metric for arm in arms if arm.metric}
     named = "; ".join(f"{metric} for {name}" for name, metric in metrics.items())
     return [f"These scores are of different metrics: {named}"] * (len(set(metrics.values())) > 1) + [
         f"These runs had {len(users)} different versions of {name}: "
