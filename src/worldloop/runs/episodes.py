@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from PIL import Image
 
 from worldloop.episode import Ending, Episode, Message, Observation, Reference, Reply, Representation, State, Step, Turn
+from worldloop.reasoning.states.grid import GridState
 from worldloop.reasoning.states.text import TextState
 from worldloop.reasoning.tool_calls import written
 from worldloop.runs.files import decode, encode, read_lines, remove, write_text
@@ -29,14 +30,22 @@ class EpisodeStore:
 
     def save(self, step: int, source: str, episodes: Sequence[Episode], representation: Representation) -> None:
         if episodes:
-            lines = [encode({"step": step, "source": source, **as_record(e, representation)}) for e in episodes]
+            place = {"step": step, "source": source}
+            lines = [encode(place | as_record(one, representation) | _synonyms(one)) for one in episodes]
             write_text(self.folder / f"step-{step:06d}-{source}.jsonl", "".join(lines))
 
     def load(self) -> list[dict[str, Any]]:
         return [episode for path in self._files() for episode in read_lines(path)]
 
+    def sets(self) -> list[tuple[int, str]]:
+        """The step and the source of each file."""
+        return [(_step_of(path), path.stem.split("-", 2)[2]) for path in self._files()]
+
     def sample(self, most: int, most_bytes: int) -> list[dict[str, Any]]:
-        """Reads episodes evenly over the run, and always some from its last training step and its last test."""
+        """Reads episodes evenly over the run, and always some from its last training step and its last test.
+
+        Each gains its `line` in its file, and the number that are `stored` there.
+        """
         paths = self._files()
         last = {path.stem.split("-")[2]: path for path in paths}
         chosen = {*evenly(paths, most // _SAMPLED_TOGETHER), *(last[one] for one in ("train", "test") if one in last)}
@@ -46,7 +55,11 @@ class EpisodeStore:
                 lines = list(enumerate(path.read_bytes().splitlines(), start=1))
                 fitting = most_bytes * len(lines) // max(path.stat().st_size, 1)
                 some = evenly(lines, max(min(most, fitting) // len(chosen), 1))
-                episodes += [decode(line, f"{path}:{number}") for number, line in some if line.strip()]
+                episodes += [
+                    decode(line, f"{path}:{number}") | {"line": number, "stored": len(lines)}
+                    for number, line in some
+                    if line.strip()
+                ]
         return episodes
 
     def drop_evaluations(self, step: int) -> None:
@@ -81,6 +94,14 @@ def evenly(items: Sequence[Item], most: int) -> list[Item]:
 
 def _step_of(path: Path) -> int:
     return int(path.name.split("-")[1])
+
+
+def _synonyms(episode: Episode) -> dict[str, Any]:
+    """The words for a grid's objects, with which the report reads a statement as the reward did."""
+    state = episode.turns[0].state_before if episode.turns else None
+    if not isinstance(state, GridState):
+        return {}
+    return {"synonyms": {kind: list(state.synonyms.get(kind, ())) for kind in state.objects}}
 
 
 def as_record(episode: Episode, representation: Representation) -> dict[str, Any]:

@@ -98,7 +98,8 @@ def names_for(synonyms: tuple[tuple[str, tuple[str, ...]], ...]) -> Names:
 
 
 @lru_cache(maxsize=256)
-def _names_with_scenery(synonyms: tuple[tuple[str, tuple[str, ...]], ...]) -> Names:
+def names_with_scenery(synonyms: tuple[tuple[str, tuple[str, ...]], ...]) -> Names:
+    """Returns those names, and the words for things that are not scored."""
     own = names_for(synonyms).kinds
     return names_for(((_SCENERY, tuple(word for word in _SCENERY_WORDS if word not in own)), *synonyms))
 
@@ -179,6 +180,17 @@ def read_prose(statement: str, names: Names) -> Iterator[tuple[str, Relation]]:
                 yield from itertools.product(objects, relations)
             elif PLAYER in phrase.subjects and not objects:
                 yield from ((phrase.landmark, Relation(-down, -right)) for down, right in relations)
+
+
+def direction_words(statement: str) -> Iterator[tuple[tuple[int, int], tuple[Direction, ...]]]:
+    """Yields the start and end of each phrase that gives a direction from the player, and the directions in it."""
+    pattern = "|".join(f"({words})" for words in _DIRECTIONS)
+    for match in re.finditer(rf"\b(?:{pattern})\b", re.sub("[_-]", " ", statement), re.IGNORECASE):
+        directions = list(_DIRECTIONS.values())[(match.lastindex or 1) - 1]
+        if compound := re.fullmatch("(?:north|south)(east|west)", match[0].lower()):
+            directions += ((_HORIZONTAL, 1 if compound[1] == "east" else -1),)
+        if directions[0][0] != _ABSOLUTE:
+            yield match.span(), directions
 
 
 def _without_lists(statement: str, names: Names) -> str:
@@ -409,7 +421,7 @@ class GridState(State):
     def _read(self, statement: str, representation: Representation) -> Iterable[tuple[str, Relation]]:
         if representation == "symbolic":
             return read_board(statement, self.legend, width=len(self._board()[0]))
-        names = _names_with_scenery(tuple((kind, tuple(self.synonyms.get(kind, ()))) for kind in self.objects))
+        names = names_with_scenery(tuple((kind, tuple(self.synonyms.get(kind, ()))) for kind in self.objects))
         return _claims(statement, representation, names)
 
     def _relations(self, kind: str) -> list[Relation]:
