@@ -139,5 +139,6 @@ def test_a_long_runs_page_holds_a_fair_sample_and_stays_small(tmp_path, monkeypa
     steps = [episode["step"] for episode in data["runs"][0]["episodes"]]
     assert 30 <= len(steps) <= 40 and sorted(set(steps)) == [10, 70, 130, 190, 250, 290, 300]
     line = data["learning"][0]["series"][0]["line"]
-    assert len(line) == 200 and line[0][:2] == [11.5, pytest.approx(10.5 / 4000)]
+    assert len(line) == 200 and line[0][4:] == [2, 21, 1 / 4000, 20 / 4000, 21]
+    assert line[0][:2] == [11.5, pytest.approx(10.5 / 4000)]
     assert len(json.dumps(page(600, 200_000)["runs"][0]["episodes"])) < 200_000

@@ -1,30 +1,76 @@
-"""A prediction against the truth, line by line."""
+"""A prediction against the truth, line by line, and word by word inside the lines that differ."""
 
-from collections.abc import Hashable, Iterator, Sequence
+import itertools
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
-_CONTEXT = 3
-_MOST_LINES = 120
-_MOST_CHARACTERS = 400
-_BLOCK = 10_000  # lines that are aligned at once, which bounds the time and the memory for each line
+Span = tuple[int, int]
+
+_BLOCK = 10_000  # lines or words that are aligned at once, which bounds the time and the memory for each
+_WORD = r"[^\W\u2e80-\u9fff]+|\S"  # Chinese and Japanese have no spaces, so each character is a word.
 
 
 def diff(prediction: str, truth: str) -> list[tuple[str, str]]:
-    """Lines that are the `same`, `predicted` only or `true` only. A `cut` line says what is not shown."""
+    """Every line of both texts, as the `same`, `predicted` only or `true` only."""
     ours, theirs = ([line.rstrip() for line in text.splitlines()] for text in (prediction, truth))
     lines: list[tuple[str, str]] = []
-    same: list[str] = []
     start = true_start = 0
     for end, true_end in [*matching_lines(ours, theirs), (len(ours), len(theirs))]:
-        if (start, true_start) != (end, true_end):
-            lines += _shortened("same", same, _CONTEXT)
-            lines += _shortened("predicted", ours[start:end], _MOST_LINES // 4)
-            lines += _shortened("true", theirs[true_start:true_end], _MOST_LINES // 4)
-            same = []
-        same += ours[end : end + 1]
+        lines += [("predicted", line) for line in ours[start:end]]
+        lines += [("true", line) for line in theirs[true_start:true_end]]
+        lines += [("same", line) for line in ours[end : end + 1]]
         start, true_start = end + 1, true_end + 1
-    lines += _shortened("same", same, _CONTEXT)
-    more = [("cut", f"{len(lines) - _MOST_LINES} more lines")] if len(lines) > _MOST_LINES else []
-    return lines[:_MOST_LINES] + more
+    return lines
+
+
+def with_marks(lines: Sequence[tuple[str, str]]) -> list[tuple[str, ...]]:
+    """Each line of a diff as its kind and then its `pieces`, with marks in the lines that replace others."""
+    marked: list[tuple[str, ...]] = []
+    for _, group in itertools.groupby(lines, lambda line: line[0] == "same"):
+        hunk = list(group)
+        sides = {kind: [text for own, text in hunk if own == kind] for kind in ("predicted", "true")}
+        if not all(sides.values()):
+            marked += hunk
+            continue
+        ours, theirs = map("\n".join, sides.values())
+        spans = unmatched(ours, theirs, _WORD)
+        if not any(spans):  # They differ in their spaces alone.
+            spans = unmatched(ours, theirs, rf"{_WORD}|[^\S\n]+")
+        for (kind, texts), own in zip(sides.items(), spans, strict=True):
+            marked += [(kind, *line) for line in _by_line(texts, own)]
+    return marked
+
+
+def _by_line(lines: Sequence[str], spans: Sequence[Span]) -> Iterator[list[str]]:
+    """Yields each line's pieces. `spans` are places in the joined lines, and none crosses a line's end."""
+    start = index = 0
+    for line in lines:
+        own = []
+        while index < len(spans) and spans[index][0] < start + len(line):
+            own.append((spans[index][0] - start, spans[index][1] - start))
+            index += 1
+        yield pieces(line, own)
+        start += len(line) + 1
+
+
+def unmatched(ours: str, theirs: str, word: str, key: Callable[[str], str] = str) -> tuple[list[Span], list[Span]]:
+    """The places, in each text, of the matches of the pattern `word` that the other text lacks."""
+    words = [list(re.finditer(word, text)) for text in (ours, theirs)]
+    pairs = list(matching_lines(*([key(found[0]) for found in side] for side in words)))
+    matched = [{pair[side] for pair in pairs} for side in (0, 1)]
+    left, right = ([one.span() for at, one in enumerate(words[side]) if at not in matched[side]] for side in (0, 1))
+    return left, right
+
+
+def pieces(text: str, spans: Sequence[Span]) -> list[str]:
+    """The text, cut so that every second piece is one to mark. Spans with at most a space between them are joined."""
+    cuts = [0]
+    for start, end in spans:
+        if len(cuts) > 1 and text[cuts[-1] : start] in ("", " "):
+            cuts[-1] = end
+        else:
+            cuts += [start, end]
+    return [text[start:end] for start, end in itertools.pairwise([*cuts, len(text)])]
 
 
 def matching_lines(ours: Sequence[Hashable], theirs: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
@@ -59,14 +105,3 @@ def _common_subsequence(ours: Sequence[Hashable], theirs: Sequence[Hashable]) ->
         else:
             i -= 1
     return pairs[::-1]
-
-
-def clipped(text: str) -> str:
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]} [{len(text) - _MOST_CHARACTERS} more]"
-
-
-def _shortened(kind: str, texts: list[str], ends: int) -> list[tuple[str, str]]:
-    lines = [(kind, clipped(text)) for text in texts]
-    if len(lines) <= 2 * ends + 2:
-        return lines
-    return [*lines[:ends], ("cut", f"{len(lines) - 2 * ends} more lines"), *lines[-ends:]]

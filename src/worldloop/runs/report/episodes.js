@@ -1,4 +1,4 @@
-const STATEMENTS = { observation: ["state", "state_before"], prediction: ["prediction", "state_after"] };
+const STATEMENTS = { observation: "state", prediction: "prediction" };
 const FIELD_ORDER = ["think", "observation", "reasoning", "prediction", "answer"];
 
 const observationView = (parts) =>
@@ -10,13 +10,31 @@ const observationView = (parts) =>
     ),
   );
 
-function fieldRow(turn, field) {
-  const said = pre(turn.fields[field]);
-  if (field === "answer") return [field, said, pre(turn.actions.length ? `executed ${turn.actions.join(", ")}` : ""), ""];
-  if (!(field in STATEMENTS)) return [field, said, "", ""];
-  const [name, truth] = STATEMENTS[field];
-  const accuracy = turn.accuracy[name];
-  return [field, said, pre(turn[truth]), html("span", { class: accuracy >= 0.7 ? "good" : "bad" }, fixed(accuracy))];
+// A statement is green only if it has the full score and nothing in it differs from the truth.
+function beliefRow(turn, field) {
+  const [[said, truth], accuracy] = [turn.beliefs[field], turn.accuracy[STATEMENTS[field]]];
+  const colour = accuracy > 0.999 && said.length + truth.length === 2 ? "good" : accuracy >= 0.7 ? "partly" : "bad";
+  const text = (kind, pieces) => html("pre", { class: kind }, marked(pieces));
+  return [field, text("said", said), text("truth", truth), html("span", { class: colour }, fixed(accuracy))];
+}
+
+// `question` is the episode, if this turn gives the answer that its key is for.
+function answerRow(turn, question) {
+  const note = (text) => html("div", { class: "faint" }, text);
+  const step = turn.results.at(-1);
+  const reading = step?.measures.unreadable === undefined ? null : note(`read as ${step.reading ?? "nothing, since it was unreadable"}`);
+  if (!question) return ["answer", [pre(turn.fields.answer), turn.actions.length > 0 && note(`executed ${turn.actions.join(", ")}`)], "", ""];
+  const key = question.reference.answer ? html("pre", { class: "key" }, question.reference.answer) : note("no key");
+  const verdict = html("span", { class: tone(question) }, { solved: "right", unsolved: "wrong" }[outcome(question)]);
+  return ["answer", [pre(turn.fields.answer), reading], key, isScored(question) ? "" : verdict];
+}
+
+function fieldRows(turn, question) {
+  return FIELD_ORDER.flatMap((field) => {
+    if (field in turn.beliefs) return [beliefRow(turn, field)];
+    if (field === "answer") return field in turn.fields || question ? [answerRow(turn, question)] : [];
+    return field in turn.fields ? [[field, pre(turn.fields[field]), "", ""]] : [];
+  });
 }
 
 // `scale` is the advantage that gets the strongest colour.
@@ -30,11 +48,10 @@ function advantageView(tokens, scale) {
   return [html("pre", { class: "advantages" }, tokens.map(token)), html("div", { class: "faint" }, key)];
 }
 
-function turnView(turn, index, scale) {
+function turnView(turn, index, scale, question) {
   const faults = [!turn.well_formed && "malformed", !turn.valid && "invalid action", turn.cut && "truncated at max_tokens"];
-  const fields = FIELD_ORDER.filter((field) => field in turn.fields || STATEMENTS[field]?.[0] in turn.accuracy);
   const part = ([name, value]) =>
-    html("span", { class: value > 5e-4 ? "good" : value < -5e-4 ? "bad" : "faint" }, `${name} ${signed(value)}`);
+    html("span", { class: isNotFinite(value) || value < -5e-4 ? "bad" : value > 5e-4 ? "good" : "faint" }, `${name} ${signed(value)}`);
   return html(
     "div",
     { class: "card turn" },
@@ -45,7 +62,7 @@ function turnView(turn, index, scale) {
       html("h3", {}, `Turn ${index + 1} `, html("span", { class: "bad" }, faults.filter(Boolean).join(", "))),
       turn.diff
         ? [pre(turn.fields.think), diffView(turn.diff), diffLegend()]
-        : table(["", "the agent said", "the truth", "accuracy"], fields.map((field) => fieldRow(turn, field))),
+        : table(["", "the agent said", "the truth", "accuracy"], fieldRows(turn, question)),
       html("div", { class: "parts" }, Object.entries(turn.rewards).map(part)),
       turn.advantages && advantageView(turn.advantages, scale),
       html("details", turn.well_formed ? {} : { open: "" }, html("summary", {}, "Raw reply"), pre(turn.reply)),
@@ -56,13 +73,7 @@ function turnView(turn, index, scale) {
 const isUnchecked = (episode) => episode.reference?.checked === false;
 
 const outcome = (episode) =>
-  episode.error ? "error" : isUnchecked(episode) ? "unchecked" : episode.success ? "solved" : "unsolved";
-
-function readingView(episode) {
-  const step = episode.turns.at(-1)?.results.at(-1);
-  if (!episode.reference?.answer || step?.measures.unreadable === undefined) return null;
-  return html("div", {}, `Read as: ${step.reading ?? "nothing, since it was unreadable"}. Key: ${episode.reference.answer}`);
-}
+  episode.error ? "failed" : isUnchecked(episode) ? "unchecked" : episode.success ? "solved" : "unsolved";
 
 const isScored = (episode) => episode.metric !== "success" && !episode.error;
 
@@ -75,10 +86,11 @@ const totalReward = (episode) => sum(episode.turns.flatMap((turn) => Object.valu
 const largestAdvantage = (episodes) =>
   episodes
     .flatMap((episode) => episode.turns.flatMap((turn) => turn.advantages ?? []))
+    .filter(([, advantage]) => !isNotFinite(advantage))
     .reduce((most, [, advantage]) => Math.max(most, Math.abs(advantage)), 1e-3);
 
 const episodeView = (episode, scale) => [
-  ...episode.turns.map((turn, index) => turnView(turn, index, scale)),
+  ...episode.turns.map((turn, index) => turnView(turn, index, scale, episode.reference && turn === episode.turns.at(-1) && episode)),
   html(
     "div",
     { class: "card turn" },
@@ -86,9 +98,8 @@ const episodeView = (episode, scale) => [
     html(
       "div",
       {},
-      html("h3", { class: tone(episode) }, `${headline(episode)}, ${episode.ending.replace("_", " ")}`),
+      html("h3", { class: tone(episode) }, episode.error ? "failed" : `${headline(episode)}, ${episode.ending.replace("_", " ")}`),
       pre(episode.error),
-      readingView(episode),
       html("div", {}, `Total reward ${signed(totalReward(episode))}`),
       html("details", {}, html("summary", {}, "Instructions"), pre(episode.instructions)),
       episode.history?.length
@@ -98,58 +109,104 @@ const episodeView = (episode, scale) => [
   ),
 ];
 
-function episodeBrowser(runs) {
+const episodeTexts = (episode) => {
+  const seen = (parts) => parts.map((part) => part.text);
+  return [
+    [`${episode.env}, seed ${episode.seed}`, episode.task_key, episode.error, episode.reference?.answer, episode.reference?.category],
+    episode.turns.map((turn) => [seen(turn.observation), turn.reply, turn.state_before, turn.state_after, seen(turn.results)]),
+    seen(episode.last_observation),
+  ];
+};
+
+// The episodes of each run, step and source. An episode's address is its set's, and its line in the set's file.
+function setsOf(runs) {
   const sets = new Map();
   for (const run of runs) {
-    const origin = (episode) => `step ${episode.step}, ${episode.source.replace("_", ", ")}`;
-    const coloured = new Set(run.episodes.filter((episode) => episode.turns.some((turn) => turn.advantages)).map(origin));
     for (const episode of run.episodes) {
-      const name = `${runs.length > 1 ? `${run.name}: ` : ""}${origin(episode)}${coloured.has(origin(episode)) ? ", with advantages" : ""}`;
-      sets.set(name, [...(sets.get(name) ?? []), episode]);
+      const id = `${runs.length > 1 ? `${run.name}/` : ""}${episode.source}-${episode.step}`;
+      const name = `${runs.length > 1 ? `${run.name}: ` : ""}step ${episode.step}, ${episode.source.replace("_", ", ")}`;
+      if (!sets.has(id)) sets.set(id, { id, name, episodes: [], stored: episode.stored, played: episode.played ?? episode.stored });
+      sets.get(id).episodes.push({ ...episode, set: sets.get(id), address: `${id}.${episode.line}` });
     }
   }
-  if (!sets.size) return [];
-  const names = [...sets.keys()];
-  const set = select("set", names);
-  const filter = select("outcome", ["all", "solved", "unsolved", "error"]);
-  const envs = [...new Set([...sets.values()].flat().map((episode) => episode.env))];
-  const env = select("env", ["all", ...envs]);
-  const list = html("div", { class: "list" });
-  const detail = html("div");
+  return [...sets.values()];
+}
 
-  function show(episode, button) {
-    for (const other of list.children) other.setAttribute("aria-current", other === button);
-    detail.replaceChildren(...episodeView(episode, largestAdvantage(sets.get(set.value))));
+function setLabel({ name, episodes, played }) {
+  const coloured = episodes.some((episode) => episode.turns.some((turn) => turn.advantages));
+  const size = episodes.length < played ? `${whole(episodes.length)} of ${whole(played)}` : `all ${whole(episodes.length)}`;
+  return `${name}${coloured ? ", with advantages" : ""} (${size})`;
+}
+
+function sampleNote(sets) {
+  const [held, stored, played] = [(set) => set.episodes.length, (set) => set.stored, (set) => set.played].map((size) => sum(sets.map(size)));
+  if (held >= played) return `All ${counted(held, "episode")}.`;
+  return `A sample: ${whole(held)} of ${counted(played, "episode")}.${stored > held ? ` ${whole(stored)} are stored on disk.` : ""}`;
+}
+
+function setsLeftOut(runs) {
+  const lists = runs.flatMap((run) => Object.entries(run.left_out).map(([source, steps]) => [run.name, source, steps]));
+  if (!lists.length) return null;
+  const line = ([name, source, steps]) =>
+    html("div", {}, `${runs.length > 1 ? `${name}: ` : ""}${source.replace("_", ", ")} at step `, foldedText(steps.join(", ")));
+  const count = counted(sum(lists.map(([, , steps]) => steps.length)), "stored set");
+  return html("details", { id: "left-out" }, html("summary", {}, `Left out to keep this page small: ${count} of episodes`), lists.map(line));
+}
+
+function episodeBrowser(runs) {
+  const sets = setsOf(runs);
+  if (!sets.length) return [];
+  const every = sets.flatMap((one) => one.episodes);
+  const envs = [...new Set(every.map((episode) => episode.env))];
+  const controls = {
+    set: select("set", [["all", "all sets"], ...sets.map((one) => [one.id, setLabel(one)])]),
+    outcome: select("outcome", ["all", "solved", "unsolved", "failed", ...(every.some(isUnchecked) ? ["unchecked"] : [])]),
+    env: select("env", ["all", ...envs]),
+    search: searchBox("search", "Search the episodes"),
+  };
+  const { set, outcome: filter, env, search } = controls;
+  const holds = searcher(episodeTexts);
+  const [list, detail, status] = [html("div", { class: "list" }), html("div", { class: "detail" }), html("p", { class: "sample faint" })];
+  let listed = [];
+
+  function show() {
+    const wanted = address.get("episode");
+    const episode = wanted === null ? listed[0] : every.find((one) => one.address === wanted);
+    listed.forEach((one, index) => list.children[index].setAttribute("aria-current", one === episode));
+    if (episode) {
+      const link = html("a", { href: `#${addressWith({ at: "episodes", set: set.value, episode: episode.address })}` }, "Link to this episode");
+      const heading = html("p", { class: "faint" }, `${episode.set.name} · ${episode.env}, seed ${episode.seed} · `, link);
+      refill(detail, heading, episodeView(episode, largestAdvantage(episode.set.episodes)));
+    } else if (wanted === null) refill(detail, html("div", { class: "card faint" }, "No episode of this set matches."));
+    else refill(detail, html("p", { class: "notice bad" }, `The address names the episode "${wanted}", which this page does not hold.`));
+    highlight("found-episodes", detail, search.value);
   }
 
-  function refresh() {
-    const episodes = sets
-      .get(set.value)
-      .filter((episode) => ["all", outcome(episode)].includes(filter.value) && ["all", episode.env].includes(env.value));
-    list.replaceChildren(
-      ...episodes.map((episode) => {
-        const verdict = html("span", { class: tone(episode) }, headline(episode));
-        const task = html("div", { class: "faint" }, `${episode.env}, seed ${episode.seed}`);
-        const button = html("button", {}, verdict, ` ${signed(totalReward(episode))}`, task);
-        button.addEventListener("click", () => show(episode, button));
-        return button;
-      }),
-    );
-    if (episodes.length) show(episodes[0], list.firstChild);
-    else detail.replaceChildren(html("div", { class: "card faint" }, "No stored episode of this set matches."));
+  function listButton(episode) {
+    const task = html("div", { class: "faint" }, `${episode.env}, seed ${episode.seed}`, set.value === "all" && html("div", {}, episode.set.name));
+    const button = html("button", {}, html("span", { class: tone(episode) }, headline(episode)), ` ${signed(totalReward(episode))}`, task);
+    button.addEventListener("click", () => {
+      changeAddress({ at: "episodes", set: set.value, episode: episode.address });
+      show();
+    });
+    return button;
   }
 
-  set.value = names.findLast((name) => sets.get(name)[0].source === "test") ?? names.at(-1);
-  for (const control of [set, filter, env]) control.addEventListener("change", refresh);
-  refresh();
-  return [
-    html(
-      "div",
-      { class: "controls" },
-      html("label", {}, "From ", set),
-      html("label", {}, "Show ", filter),
-      envs.length > 1 ? html("label", {}, "In ", env) : null,
-    ),
-    html("div", { class: "browser" }, list, detail),
-  ];
+  function draw() {
+    const chosen = sets.filter((one) => ["all", one.id].includes(set.value));
+    const fits = (episode) => ["all", outcome(episode)].includes(filter.value) && ["all", episode.env].includes(env.value);
+    const matching = every.filter((episode) => fits(episode) && holds(episode, search.value));
+    listed = matching.filter((episode) => chosen.includes(episode.set));
+    const isFiltered = filter.value !== "all" || env.value !== "all" || search.value;
+    const elsewhere = matching.length > listed.length ? `, and ${whole(matching.length - listed.length)} in other sets` : "";
+    status.textContent = sampleNote(chosen) + (isFiltered ? ` Matching: ${whole(listed.length)}${elsewhere}.` : "");
+    refill(list, listed.map(listButton));
+    show();
+  }
+
+  set.value = (sets.findLast((one) => one.episodes[0].source === "test") ?? sets.at(-1)).id;
+  // The set is always written, since the one that a page opens with changes as a run goes on.
+  const notice = followAddress("episodes", controls, draw, () => ({ set: set.value, episode: null }));
+  const labels = [html("label", {}, "From ", set), html("label", {}, "Show ", filter), envs.length > 1 && html("label", {}, "In ", env)];
+  return [html("div", { class: "controls" }, labels, search), notice, status, setsLeftOut(runs), html("div", { class: "browser" }, list, detail)];
 }

@@ -1,8 +1,33 @@
-const DIFF_SIGNS = { same: "  ", predicted: "− ", true: "+ ", cut: "⋯ " };
+const DIFF_SIGNS = { same: "  ", predicted: "− ", true: "+ " };
+const CONTEXT_LINES = 3;
+const CHANGED_LINES = 30;
+const MOST_LINES = 120;
 const PAGE_SIZE = 50;
 
-const diffView = (lines) =>
-  html("pre", { class: "diff" }, lines.map(([kind, text]) => html("div", { class: kind }, DIFF_SIGNS[kind], text)));
+const lineView = ([kind, ...pieces]) => html("div", { class: kind }, DIFF_SIGNS[kind], marked(pieces, foldedText));
+
+const foldedLines = (count, content) =>
+  foldButton(counted(count, "more line"), (button) => button.replaceWith(html("span", { class: "opened" }, content())));
+
+// A long run of lines of one kind shows its ends. Each fold is a button that opens it.
+function diffView(lines) {
+  const runs = [];
+  for (const line of lines) runs.at(-1)?.[0][0] === line[0] ? runs.at(-1).push(line) : runs.push([line]);
+  const single = (line) => ({ count: 1, view: () => lineView(line) });
+  const rows = runs.flatMap((run) => {
+    const ends = run[0][0] === "same" ? CONTEXT_LINES : CHANGED_LINES;
+    if (run.length <= 2 * ends + 2) return run.map(single);
+    const middle = run.slice(ends, -ends);
+    const fold = { count: middle.length, view: () => foldedLines(middle.length, () => middle.map(lineView)) };
+    return [...run.slice(0, ends).map(single), fold, ...run.slice(-ends).map(single)];
+  });
+  const views = (some) => some.map((row) => row.view());
+  const rest = rows.slice(MOST_LINES);
+  const more = rest.length > 0 && foldedLines(sum(rest.map((row) => row.count)), () => views(rest));
+  return html("pre", { class: "diff" }, views(rows.slice(0, MOST_LINES)), more);
+}
+
+const diffTexts = (lines) => lines.map(([, ...pieces]) => pieces.join(""));
 
 const diffLegend = () =>
   html("span", { class: "faint" }, html("span", { class: "bad" }, "− predicted"), "  ", html("span", { class: "good" }, "+ true"));
@@ -17,18 +42,19 @@ function measureTable(heading, parts) {
   const names = [...new Set(parts.flatMap(([, measures]) => Object.keys(measures)))];
   const cell = (measure) => (measure ? html("span", { title: `of ${measure.count}` }, bounded(measure.mean, measure.interval)) : "–");
   const rows = names.map((name) => [name.replaceAll("_", " "), ...parts.map(([, measures]) => cell(measures[name]))]);
-  return names.length ? [html("div", { class: "card" }, table([heading, ...parts.map(([name]) => name)], rows))] : [];
+  return names.length ? [html("div", { class: parts.length > 1 ? "card records" : "card" }, table([heading, ...parts.map(([name]) => name)], rows))] : [];
 }
 
 function benchTables({ name, summary }) {
   if (!summary?.overall) return [];
   const parts = Object.entries(summary.domains);
   if (parts.length > 1) parts.push(["overall", summary.overall]);
-  const card = (headings, rows) => html("div", { class: "card" }, table(headings, rows));
-  const counts = parts.map(([domain, part]) => [domain, ...[part.rows, part.trajectories, part.no_prediction, part.cut].map(String)]);
+  const card = (headings, rows) => html("div", { class: "card records" }, table(headings, rows));
+  const failed = (part) => part.rubric?.failed ?? part.no_prediction;
+  const counts = parts.map(([domain, part]) => [domain, ...[part.rows, part.trajectories, failed(part), part.no_prediction, part.cut].map(String)]);
   const rubrics = parts
     .filter(([, part]) => part.rubric)
-    .map(([domain, { rubric }]) => [domain, bounded(rubric.score, rubric.interval, 1), fixed(rubric.official, 1), String(rubric.failed)]);
+    .map(([domain, { rubric }]) => [domain, bounded(rubric.score, rubric.interval, 1), fixed(rubric.official, 1)]);
   const depths = (summary.drift ?? []).map((row) => [
     String(row.depth),
     String(row.trajectories),
@@ -38,53 +64,86 @@ function benchTables({ name, summary }) {
   ]);
   const arms = ["exact", "similarity"].flatMap((figure) => [`${figure}, true history`, `${figure}, own history`]);
   return [
-    card([summary.world_model ?? name, "rows", "trajectories", "no prediction", "truncated"], counts),
+    card([summary.world_model ?? name, "rows", "trajectories", "failed", "of those, no prediction", "truncated"], counts),
     ...measureTable("With no judge", parts.map(([domain, part]) => [domain, part.measures])),
-    ...(rubrics.length ? [card(["Rubric, from 0 to 100", "score, with failed rows as 0", "official script's", "failed rows"], rubrics)] : []),
+    ...(rubrics.length ? [card(["Rubric, from 0 to 100", "score, with failed rows as 0", "official script's, without failed rows"], rubrics)] : []),
     ...(depths.length ? [card(["Drift: depth", "trajectories", ...arms], depths)] : []),
   ];
 }
 
-const verdictOf = (row) => (row.diff === null ? "failed" : row.measures.exact ? "exact" : "different");
+const verdictOf = (row) => (row.failure ? "failed" : row.measures.exact ? "exact" : "different");
 
 function comparisonView(row) {
   const figures = [`similarity ${fixed(row.measures.similarity)}`, row.rubric !== null && `rubric ${fixed(100 * row.rubric, 0)}`];
+  const link = html("a", { href: `#${new URLSearchParams({ at: "predictions", prediction: row.address })}` }, "link");
   return html(
     "div",
     { class: "card comparison" },
     html(
       "h3",
       {},
-      html("span", { class: row.measures.exact ? "good" : "bad" }, verdictOf(row)),
-      html("span", { class: "faint" }, ` ${[row.run, row.domain, row.id, `turn ${row.turn}`, ...figures].filter(Boolean).join(" · ")}`),
+      html("span", { class: verdictOf(row) === "exact" ? "good" : "bad" }, verdictOf(row), row.failure && `: ${row.failure}`),
+      html("span", { class: "faint" }, ` ${[row.run, row.domain, row.id, `turn ${row.turn}`, ...figures].filter(Boolean).join(" · ")} · `, link),
     ),
-    pre(row.action),
-    row.diff && diffView(row.diff),
+    pre(foldedText(row.action)),
+    row.diff.length > 0 && diffView(row.diff),
     row.error && html("div", { class: "bad" }, String(row.error)),
     row.weaknesses?.length ? html("div", { class: "faint" }, `The judge: ${[row.weaknesses].flat().join(" ")}`) : null,
   );
 }
 
-function predictionBrowser(runs) {
-  const rows = runs.flatMap((run) => run.predictions.map((row) => ({ ...row, run: runs.length > 1 && run.name })));
-  if (!rows.length) return [];
-  const domain = select("domain", ["all", ...new Set(rows.map((row) => row.domain))]);
-  const verdict = select("verdict", ["all", "different", "exact", "failed"]);
-  const [list, more] = [html("div"), html("button", { id: "more" })];
+const worseFirst = (one, other) => one.rank.map((value, index) => value - other.rank[index]).find(Boolean) ?? 0;
 
-  function show(from) {
-    const fits = (row) => ["all", row.domain].includes(domain.value) && ["all", verdictOf(row)].includes(verdict.value);
-    const matching = rows.filter(fits);
-    if (!from) list.replaceChildren();
+function predictionBrowser(runs) {
+  const several = runs.length > 1;
+  const inFileOrder = runs.flatMap((run) =>
+    run.predictions
+      .map((row) => ({ ...row, run: several && run.name, address: `${several ? `${run.name}/` : ""}${row.line}` }))
+      .sort((one, other) => one.line - other.line),
+  );
+  if (!inFileOrder.length) return [];
+  const orders = { worst: inFileOrder.toSorted(worseFirst), file: inFileOrder };
+  const controls = {
+    domain: select("domain", ["all", ...new Set(inFileOrder.map((row) => row.domain))]),
+    verdict: select("verdict", ["all", "different", "exact", "failed"]),
+    order: select("order", [["worst", "worst first"], ["file", "as in the file"]]),
+    find: searchBox("find", "Search the predictions"),
+  };
+  const { domain, verdict, order, find } = controls;
+  const holds = searcher((row) => [row.id, row.action, diffTexts(row.diff), row.error, row.weaknesses]);
+  const [list, more] = [html("div"), html("button", { id: "more" })];
+  let matching = [];
+
+  function showMore() {
+    const from = list.children.length;
     list.append(...matching.slice(from, from + PAGE_SIZE).map(comparisonView));
-    more.textContent = `${list.children.length} of ${matching.length} shown`;
     more.disabled = list.children.length === matching.length;
-    if (!more.disabled) more.textContent += "; show more";
+    more.textContent = `${whole(list.children.length)} of ${whole(matching.length)} shown${more.disabled ? "" : "; show more"}`;
+    highlight("found-predictions", list, find.value);
   }
 
-  for (const control of [domain, verdict]) control.addEventListener("change", () => show(0));
-  more.addEventListener("click", () => show(list.children.length));
-  show(0);
-  const labels = [html("label", {}, "Domain ", domain), html("label", {}, "Show ", verdict)];
-  return [html("div", { class: "controls" }, labels, diffLegend()), list, more];
+  const linked = html("div", { class: "linked" });
+  function draw() {
+    const fits = (row) => ["all", row.domain].includes(domain.value) && ["all", verdictOf(row)].includes(verdict.value);
+    matching = orders[order.value].filter((row) => fits(row) && holds(row, find.value));
+    const wanted = address.get("prediction");
+    const row = inFileOrder.find((one) => one.address === wanted);
+    const missing = html("p", { class: "notice bad" }, `The address names the prediction "${wanted}", which this page does not hold.`);
+    refill(linked, wanted !== null && (row ? comparisonView(row) : missing));
+    list.replaceChildren();
+    showMore();
+  }
+
+  more.addEventListener("click", showMore);
+  // A fold that has just been opened may hold what was searched for.
+  list.addEventListener("click", () => highlight("found-predictions", list, find.value));
+  const notice = followAddress("predictions", controls, draw, () => ({ prediction: null }));
+  const samples = runs
+    .filter((run) => run.predictions.length < run.prediction_count)
+    .map((run) => {
+      const share = `the worst ${whole(run.predictions.length)} of ${counted(run.prediction_count, "prediction")}`;
+      return html("p", { class: "sample faint" }, `This page holds ${share}${several ? ` of ${run.name}` : ""}. comparisons.jsonl has them all.`);
+    });
+  const labels = [html("label", {}, "Domain ", domain), html("label", {}, "Show ", verdict), html("label", {}, "Order ", order)];
+  return [html("div", { class: "controls" }, labels, find, diffLegend()), notice, ...samples, linked, list, more];
 }
