@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,8 +31,7 @@ class EpisodeStore:
 
     def save(self, step: int, source: str, episodes: Sequence[Episode], representation: Representation) -> None:
         if episodes:
-            place = {"step": step, "source": source}
-            lines = [encode(place | as_record(one, representation) | _synonyms(one)) for one in episodes]
+            lines = [encode({"step": step, "source": source, **as_record(e, representation)}) for e in episodes]
             write_text(self.folder / f"step-{step:06d}-{source}.jsonl", "".join(lines))
 
     def load(self) -> list[dict[str, Any]]:
@@ -96,9 +96,18 @@ def _step_of(path: Path) -> int:
     return int(path.name.split("-")[1])
 
 
+@dataclass(frozen=True)
+class _RestoredGrid(TextState):
+    """A grid's state in words. It keeps its synonyms, so that a restored episode is stored as it first was."""
+
+    synonyms: dict[str, list[str]]
+
+
 def _synonyms(episode: Episode) -> dict[str, Any]:
     """The words for a grid's objects, with which the report reads a statement as the reward did."""
     state = episode.turns[0].state_before if episode.turns else None
+    if isinstance(state, _RestoredGrid):
+        return {"synonyms": state.synonyms}
     if not isinstance(state, GridState):
         return {}
     return {"synonyms": {kind: list(state.synonyms.get(kind, ())) for kind in state.objects}}
@@ -125,7 +134,7 @@ def as_record(episode: Episode, representation: Representation) -> dict[str, Any
         "reference": episode.reference and {key: getattr(episode.reference, key) for key in _REFERENCE_KEYS},
         "turns": [_turn(turn, representation) for turn in episode.turns],
         "last_observation": _observation(episode.last_observation or Observation()),
-    }
+    } | _synonyms(episode)
 
 
 def _turn(turn: Turn, representation: Representation) -> dict[str, Any]:
@@ -183,13 +192,16 @@ def from_record(record: dict[str, Any]) -> Episode:
         history=tuple(Message(message["role"], Observation(message["text"])) for message in record["history"]),
         reference=Reference(**record["reference"]) if record.get("reference") else None,
         tools=tuple(record["tools"]),
-        turns=tuple(map(_restored_turn, record["turns"])),
+        turns=tuple(_restored_turn(turn, record.get("synonyms")) for turn in record["turns"]),
         last_observation=_restored_observation(record["last_observation"]),
     )
 
 
-def _restored_turn(turn: dict[str, Any]) -> Turn:
-    before, after = (None if turn[key] is None else TextState(turn[key]) for key in ("state_before", "state_after"))
+def _restored_turn(turn: dict[str, Any], synonyms: dict[str, list[str]] | None) -> Turn:
+    def state(text: str) -> TextState:
+        return TextState(text) if synonyms is None else _RestoredGrid(text, synonyms)
+
+    before, after = (None if turn[key] is None else state(turn[key]) for key in ("state_before", "state_after"))
     return Turn(
         _restored_observation(turn["observation"]),
         Reply(turn["reply"], cut=turn["cut"], version=turn["policy_version"]),
