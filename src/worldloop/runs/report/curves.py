@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from worldloop.runs.comparison import Arm, Row, StoredRun
 from worldloop.runs.episodes import evenly
+from worldloop.runs.folder import RunFolder
 
 _POINTS_ALONE, _POINTS_COMPARED = 200, 50
 _SERIES = {"train": "line", "validation": "dots", "test": "tests"}
@@ -163,9 +164,9 @@ def charts_of(arms: Sequence[Arm], charts: Sequence[Chart]) -> list[Row]:
                 run: [one for one in own if one.kind == "train" or one.step >= first] for run, own in readings.items()
             }
             zoomed = [{run: _within(own, name, starts[run]) for run, own in readings.items()} for name in names]
-            series, *by_stage = (
-                [_series([view[run.folder] for run in arm.runs], most) for arm in arms] for view in (whole, *zoomed)
-            )
+            series = _by_arm(whole, arms, most)
+            # Most metrics are logged in one stage only, and their points need not be computed again.
+            by_stage = [series if view == whole else _by_arm(view, arms, most) for view in zoomed]
             shown = {"title": chart.title, "shows": chart.shows, "healthy": chart.healthy, "share": chart.share}
             drawn.append(shown | {"series": series, "zoomed": by_stage, "stages": shared})
     return drawn
@@ -196,6 +197,10 @@ def _within(readings: Sequence[Reading], stage: str, starts: dict[str, int]) -> 
     """A stage's readings, with the held-out ones from just before its first step."""
     before = starts.get(stage, 0) - 1
     return [one for one in readings if one.stage == stage or (one.step == before and one.kind != "train")]
+
+
+def _by_arm(readings: dict[RunFolder, list[Reading]], arms: Sequence[Arm], most: int) -> list[Row]:
+    return [_series([readings[run.folder] for run in arm.runs], most) for arm in arms]
 
 
 def _series(seeds: Sequence[Sequence[Reading]], most: int) -> Row:
