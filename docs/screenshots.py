@@ -13,7 +13,7 @@ from playwright.sync_api import Page, sync_playwright
 
 IMAGES = Path(__file__).with_name("images")
 STYLE = """
-h1, #recipes, #comparison, #scores, .turn ~ .turn, .legend input { display: none }
+h1, #recipes, #rewards, #comparison, #scores, .turn ~ .turn, .legend input { display: none }
 main { padding: 4px 16px 12px } h2 { margin-top: 12px } .list { max-height: 270px }
 """
 LEARNING = "#health, figure:nth-child(n + 5) { display: none }"
@@ -22,11 +22,11 @@ CURVES = "h2, #health, #episodes, figure:nth-child(n + 4) { display: none } .cha
 
 
 def shoot(page: Page, report: Path, name: str, style: str, episodes: str | None = None) -> None:
-    """Shows the latest set of episodes whose name ends in `episodes`."""
+    """Shows the latest set of episodes whose name has `episodes`."""
     page.goto(report.resolve().as_uri())
     if episodes:
         sets = page.locator("#episodes select").first
-        labels = [label for label in sets.locator("option").all_inner_texts() if label.endswith(episodes)]
+        labels = [label for label in sets.locator("option").all_inner_texts() if f"{episodes} (" in label]
         sets.select_option(label=max(labels))
     page.add_style_tag(content=STYLE + style)
     picture = Image.open(io.BytesIO(page.locator("main").screenshot())).convert("RGB")
