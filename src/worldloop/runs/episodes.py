@@ -4,12 +4,14 @@ import base64
 import io
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from PIL import Image
 
 from worldloop.episode import Ending, Episode, Message, Observation, Reference, Reply, Representation, State, Step, Turn
+from worldloop.reasoning.states.grid import GridState
 from worldloop.reasoning.states.text import TextState
 from worldloop.reasoning.tool_calls import written
 from worldloop.runs.files import decode, encode, read_lines, remove, write_text
@@ -35,8 +37,15 @@ class EpisodeStore:
     def load(self) -> list[dict[str, Any]]:
         return [episode for path in self._files() for episode in read_lines(path)]
 
+    def sets(self) -> list[tuple[int, str]]:
+        """The step and the source of each file."""
+        return [(_step_of(path), path.stem.split("-", 2)[2]) for path in self._files()]
+
     def sample(self, most: int, most_bytes: int) -> list[dict[str, Any]]:
-        """Reads episodes evenly over the run, and always some from its last training step and its last test."""
+        """Reads episodes evenly over the run, and always some from its last training step and its last test.
+
+        Each gains its `line` in its file, and the number that are `stored` there.
+        """
         paths = self._files()
         last = {path.stem.split("-")[2]: path for path in paths}
         chosen = {*evenly(paths, most // _SAMPLED_TOGETHER), *(last[one] for one in ("train", "test") if one in last)}
@@ -46,7 +55,11 @@ class EpisodeStore:
                 lines = list(enumerate(path.read_bytes().splitlines(), start=1))
                 fitting = most_bytes * len(lines) // max(path.stat().st_size, 1)
                 some = evenly(lines, max(min(most, fitting) // len(chosen), 1))
-                episodes += [decode(line, f"{path}:{number}") for number, line in some if line.strip()]
+                episodes += [
+                    decode(line, f"{path}:{number}") | {"line": number, "stored": len(lines)}
+                    for number, line in some
+                    if line.strip()
+                ]
         return episodes
 
     def drop_evaluations(self, step: int) -> None:
@@ -83,6 +96,23 @@ def _step_of(path: Path) -> int:
     return int(path.name.split("-")[1])
 
 
+@dataclass(frozen=True)
+class _RestoredGrid(TextState):
+    """A grid's state in words. It keeps its synonyms, so that a restored episode is stored as it first was."""
+
+    synonyms: dict[str, list[str]]
+
+
+def _synonyms(episode: Episode) -> dict[str, Any]:
+    """The words for a grid's objects, with which the report reads a statement as the reward did."""
+    state = episode.turns[0].state_before if episode.turns else None
+    if isinstance(state, _RestoredGrid):
+        return {"synonyms": state.synonyms}
+    if not isinstance(state, GridState):
+        return {}
+    return {"synonyms": {kind: list(state.synonyms.get(kind, ())) for kind in state.objects}}
+
+
 def as_record(episode: Episode, representation: Representation) -> dict[str, Any]:
     return {
         "env": episode.env,
@@ -104,7 +134,7 @@ def as_record(episode: Episode, representation: Representation) -> dict[str, Any
         "reference": episode.reference and {key: getattr(episode.reference, key) for key in _REFERENCE_KEYS},
         "turns": [_turn(turn, representation) for turn in episode.turns],
         "last_observation": _observation(episode.last_observation or Observation()),
-    }
+    } | _synonyms(episode)
 
 
 def _turn(turn: Turn, representation: Representation) -> dict[str, Any]:
@@ -162,13 +192,16 @@ def from_record(record: dict[str, Any]) -> Episode:
         history=tuple(Message(message["role"], Observation(message["text"])) for message in record["history"]),
         reference=Reference(**record["reference"]) if record.get("reference") else None,
         tools=tuple(record["tools"]),
-        turns=tuple(map(_restored_turn, record["turns"])),
+        turns=tuple(_restored_turn(turn, record.get("synonyms")) for turn in record["turns"]),
         last_observation=_restored_observation(record["last_observation"]),
     )
 
 
-def _restored_turn(turn: dict[str, Any]) -> Turn:
-    before, after = (None if turn[key] is None else TextState(turn[key]) for key in ("state_before", "state_after"))
+def _restored_turn(turn: dict[str, Any], synonyms: dict[str, list[str]] | None) -> Turn:
+    def state(text: str) -> TextState:
+        return TextState(text) if synonyms is None else _RestoredGrid(text, synonyms)
+
+    before, after = (None if turn[key] is None else state(turn[key]) for key in ("state_before", "state_after"))
     return Turn(
         _restored_observation(turn["observation"]),
         Reply(turn["reply"], cut=turn["cut"], version=turn["policy_version"]),
