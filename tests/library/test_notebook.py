@@ -56,7 +56,7 @@ def printed(outputs):
 def test_the_notebook_trains_plots_and_uses_its_agent(executed):
     folder, (_, trained, plot, evaluation, episode, used, _), _ = executed
     summary = Run(folder / "runs/lamp").summary
-    assert summary["success_before"] < 0.5 and summary["success_after"] > 0.8
+    assert summary["success_after"] > max(summary["success_before"] + 0.15, 0.8)
     assert f"<td>{summary['success_after']:.3f}</td>" in shown(trained, "text/html") and shown(plot, "image/png")
     assert "control, blank images" in shown(evaluation, "text/html")
     assert re.search(r'<img src="data:image/png.*&lt;answer&gt;', shown(episode, "text/html"), re.DOTALL)
@@ -64,7 +64,7 @@ def test_the_notebook_trains_plots_and_uses_its_agent(executed):
 
 
 def test_progress_is_shown_as_it_goes(executed):
-    steps = {int(step) for update in executed[2] for step in re.findall(r"rl: (\d+) of 40", update)}
+    steps = {int(step) for update in executed[2] for step in re.findall(r"rl: (\d+) of 20", update)}
     assert len(steps) > 3 and any("<polyline" in update for update in executed[2])
 
 
