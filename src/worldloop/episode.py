@@ -272,6 +272,20 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class ModelCall:
+    """A program's call of the model. `number` is its place among the episode's calls, in the order of time.
+
+    It continues the turn at the index `parent`, whose reply is message `start - 1`. A new conversation has no parent.
+    """
+
+    messages: tuple[Message, ...]
+    tools: tuple[Mapping[str, Any], ...]
+    number: int
+    parent: int | None
+    start: int
+
+
+@dataclass(frozen=True)
 class Turn:
     """One reply of the agent, and its effect.
 
@@ -283,6 +297,7 @@ class Turn:
         accuracy: The scores of its `state` estimate and its `prediction`.
         rewards: Each reward's part, by name. `reward` is their sum.
         advantages: In a stored episode of RL, the text and the advantage of each of the reply's tokens.
+        call: In a program's episode, the `messages` and `tools` of its call, and the `parent` turn that it continues.
 
     Example:
         invalid = sum(not turn.valid for turn in episode.turns)
@@ -300,6 +315,7 @@ class Turn:
     rewards: Mapping[str, float] = field(default_factory=dict)
     results: tuple[Step, ...] = ()
     advantages: tuple[tuple[str, float], ...] = ()
+    call: ModelCall | None = None
 
     @property
     def reward(self) -> float:

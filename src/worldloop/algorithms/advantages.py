@@ -294,10 +294,11 @@ def _bi_level_gae(rollouts: Rollouts, algorithm: "AlgorithmSettings") -> Estimat
     )
 
 
+BY_EPISODE = {"group": group_advantages, "centred": centred_advantages, "leave_one_out": leave_one_out}
+"""The estimators that give all of an episode's tokens one advantage."""
+
 _BUILT_IN: dict[str, Estimator] = {
-    "group": _by_episode(group_advantages),
-    "centred": _by_episode(centred_advantages),
-    "leave_one_out": _by_episode(leave_one_out),
+    **{name: _by_episode(compare) for name, compare in BY_EPISODE.items()},
     "gigpo": _gigpo,
     "reward_to_go": _reward_to_go,
     "masked_gae": _masked_gae,

@@ -191,6 +191,7 @@ def evaluate(
     out: Annotated[Path | None, typer.Option(help="A folder for the scores, the episodes and a report.")] = None,
     gif: Annotated[Path | None, typer.Option(help="Save each environment's first episode in this GIF.")] = None,
     as_json: AsJson = False,
+    min_score: Annotated[float | None, typer.Option(help="Exit with 3 if the score is below this, as for CI.")] = None,
 ) -> None:
     """Score a model on held-out tasks, with 95% intervals."""
     from worldloop.cli.display import Display
@@ -238,6 +239,28 @@ def evaluate(
             output.print(f"Report: {out / 'report.html'}")
     if gif:
         save_gif([part.episodes[0] for part in result.by_env.values() or [result]], gif)
+    if min_score is not None and not result.scores.score >= min_score:
+        errors.print(f"The score is {result.scores.score:.4g}, which is below {min_score:g}.", style="red")
+        raise typer.Exit(3)
+
+
+@app.command()
+def serve(
+    model: Annotated[str, typer.Argument(help="A run or its checkpoint, an export, a hub id or a folder.")],
+    host: Annotated[str, typer.Option(help="Any but a loopback address needs WORLDLOOP_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any free one.")] = 8500,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    max_clients: Annotated[int, typer.Option(min=1, help="Calls that are answered at once.")] = 64,
+    max_request_bytes: Annotated[int, typer.Option(min=1, help="In one request.")] = 32 * 2**20,
+) -> None:
+    """Serve a model to an agent program, by OpenAI's and Anthropic's APIs."""
+    from worldloop.exports.serving import serve
+
+    def announce(address: str) -> None:
+        errors.print(f"OPENAI_BASE_URL={address}/v1\nANTHROPIC_BASE_URL={address}\nCtrl-C stops it.")
+
+    with stoppable(resumes=False):
+        serve(model, host, port, device, max_clients, max_request_bytes, announce)
 
 
 @app.command()

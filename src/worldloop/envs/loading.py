@@ -22,6 +22,7 @@ BUILT_IN: Mapping[str, str] = {
     "svg": "worldloop.envs.svg.env:Svg",
     "dataset": "worldloop.envs.qa.dataset:Dataset",
     "chats": "worldloop.envs.chats.env:Chats",
+    "program": "worldloop.envs.program.env:Program",
     "shapes": "worldloop.envs.qa.shapes:Shapes",
     "terminal": "worldloop.envs.terminal.env:Terminal",
     "mcp": "worldloop.envs.tools.mcp.env:Mcp",

@@ -10,11 +10,11 @@ import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from worldloop.envs.base import (
     CALL_TIMER,
@@ -33,6 +33,8 @@ from worldloop.errors import EnvBusy, EnvError, RunError, suggest
 from worldloop.reasoning.states.grid import GridState
 from worldloop.reasoning.states.text import TextState
 from worldloop.reasoning.strategies import REQUIRED_STRATEGIES, STRATEGIES
+
+Shared = TypeVar("Shared")
 
 _CLOSE_TIMEOUT = 10.0
 _BUSY_SECONDS = 10.0  # for which a server that grants no session at all is asked again
@@ -279,6 +281,7 @@ class EnvPool:
         self._instances: dict[EnvSpec, _Instances] = {}
         self._preparing = asyncio.Lock()
         self._shared = AsyncExitStack()
+        self._opened: dict[object, Any] = {}
 
     @asynccontextmanager
     async def borrow(self, spec: EnvSpec, *, wait: bool = True, keep: bool = True) -> AsyncIterator[EnvHandle]:
@@ -296,10 +299,19 @@ class EnvPool:
             finally:
                 await instances.take_back(handle if valid else None)
 
+    async def shared(self, opener: Callable[[], AbstractAsyncContextManager[Shared]]) -> Shared:
+        """What `opener` gives. It is opened once, and stays open for as long as the pool."""
+        async with self._preparing:
+            if opener not in self._opened:
+                self._opened[opener] = await self._shared.enter_async_context(opener())
+        return self._opened[opener]
+
     async def _prepare(self, spec: EnvSpec) -> _Instances:
         async with self._preparing:
             if spec not in self._instances:
                 found = env_class(spec.name, spec.options)
+                if spec.workers and spec.name == "program":
+                    raise UsageError("a program is a process of its own; remove workers, and set its concurrency")
                 if spec.workers:
                     from worldloop.envs.workers import InWorker  # It imports this module, through its base class.
 
@@ -358,3 +370,4 @@ class EnvPool:
         async with self._shared:
             await self._close_idle()
         self._instances.clear()
+        self._opened.clear()

@@ -135,7 +135,7 @@ async def run_once(
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds + _GRACE_SECONDS):
-                    size = await _read_ends(pipe, kept, 2 * limits.disk_mb * 2**20)
+                    size = await read_ends(pipe, kept, 2 * limits.disk_mb * 2**20)
                     await process.wait()
         finally:
             if process.returncode is None:
@@ -146,7 +146,7 @@ async def run_once(
         return Finished(code if code >= 0 else 128 - code, bytes(kept), result.read(), max(size - len(kept), 0))
 
 
-async def _read_ends(pipe: IO[bytes], kept: bytearray, most: int) -> int:
+async def read_ends(pipe: IO[bytes], kept: bytearray, most: int) -> int:
     """Reads a pipe's two ends into `kept`, and returns its size. Past `most` bytes it closes, which ends the writer."""
     reader, size = asyncio.StreamReader(), 0
     transport, _ = await asyncio.get_running_loop().connect_read_pipe(
@@ -158,6 +158,13 @@ async def _read_ends(pipe: IO[bytes], kept: bytearray, most: int) -> int:
             size += len(chunk)
             del kept[_KEPT_BYTES:-_KEPT_BYTES]
     return size
+
+
+def confined(
+    command: Sequence[str], limits: Limits, mounts: Sequence[str], variables: Mapping[str, str]
+) -> tuple[list[str], dict[str, Any]]:
+    """The arguments and the settings of `Popen` that run a command in a sandbox, with these variables added."""
+    return _arguments(_read_only(mounts), limits, command), _identity() | {"env": {**_VARIABLES, **variables}}
 
 
 def _read_only(mounts: Sequence[str]) -> list[str]:

@@ -110,6 +110,10 @@ class Tasks:
             return cls(spec, pool, keyed, declared, env.reply_tokens, asks_questions, digest, bool(env.recorded_chat))
 
     @property
+    def is_program(self) -> bool:
+        return self.spec.name == "program"
+
+    @property
     def held_out(self) -> bool:
         """False if the splits differ only by seed, so that a test task may also be trained on."""
         return self._keyed or self._declared is not None

@@ -8,11 +8,13 @@ from typing import Any
 
 from worldloop.envs.base import EnvSpec
 from worldloop.envs.pool import EnvPool
+from worldloop.envs.program.env import Program
 from worldloop.envs.tasks import Task
 from worldloop.episode import Episode
 from worldloop.errors import EnvError, UsageError
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play
+from worldloop.rollout.programs import CONSTANT_REPLY
 from worldloop.rollout.scores import score, score_row
 from worldloop.rollout.scripted import SCRIPTED, Scripted
 
@@ -58,7 +60,8 @@ async def score_controls(
         except UsageError as error:
             log.warning("%s has no constant control: %s", spec.label, error)
             continue
-        if played:
+        # A program may crash on a reply that it does not expect, and that is no score.
+        if played := {name: each for name, each in played.items() if not all(one.error for one in each)}:
             policies.append(best := max(played, key=lambda name: score(played[name]).score))
             constant += map(_without_statements, played[best])
     rows = {}
@@ -85,6 +88,8 @@ async def _survey(tasks: Sequence[Task], pool: EnvPool) -> tuple[dict[str, Scrip
                 shows_images |= bool((await handle.reset(task.seed)).images)
                 if handle.max_turns == 1 and (reference := handle.env.reference) and reference.answer:
                     answers[reference.answer] += 1
+                if isinstance(handle.env, Program):
+                    shows_images, answers[CONSTANT_REPLY] = shows_images or handle.env.has_images, 1
                 actions.update(map(str, handle.env.actions))
         except EnvError:  # The model's own episodes have shown and counted it.
             continue

@@ -298,7 +298,7 @@ class _Job:
 
     def _count_for(self, tasks: Tasks) -> int:
         """A benchmark's score is that of all its questions."""
-        size = tasks.size(self.split) if tasks.asks_questions else None
+        size = tasks.size(self.split) if tasks.asks_questions or tasks.is_program else None
         if size and self.count and self.count < size:
             log.info("scoring %d of the %d %s tasks; --episodes %d scores all", self.count, size, self.split, size)
         return self.count or size or _DEFAULT_EPISODES

@@ -120,6 +120,7 @@ async def check_rows(
     from worldloop.models.renderer import processor_errors
 
     seeds = (seeds or tasks.declared_seeds(CHECKED_ROWS))[:CHECKED_ROWS] if tasks.content_digest else []
+    seeds = [] if tasks.is_program else seeds  # Its prompts are its own.
     skips, first_fault, fitting = as_switch(tasks.spec.options.get("skip_bad_rows")), "", 0
     for seed in seeds:
         with suppress(EnvError):  # The rollout counts that.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from worldloop.episode import Reply, Tokens, TokenTrace
 from worldloop.errors import NEW_RUN, ContextFull, RunError
 from worldloop.models.attention import to_device
-from worldloop.models.base import Model, Request, Sampling
+from worldloop.models.base import ANY_TOOL, Model, Request, Sampling
 from worldloop.models.policy_model import PolicyModel
 from worldloop.models.renderer import ChatRenderer, processor_errors
 from worldloop.reasoning.tool_calls import Tools
@@ -56,7 +56,10 @@ class Engine(Model, Protocol):
 
 @dataclass(eq=False)
 class SequenceState:
-    """A reply that is being sampled. Its random stream is its own, so its tokens do not depend on its batch."""
+    """A reply that is being sampled. Its random stream is its own, so its tokens do not depend on its batch.
+
+    `opening` is a start of the reply that was not sampled, and so is the end of its `context`.
+    """
 
     context: Tokens
     sampling: Sampling
@@ -68,6 +71,7 @@ class SequenceState:
     logprobs: list[float] = field(default_factory=list)
     values: list[float] = field(default_factory=list)
     done: bool = False
+    opening: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         self.restart()
@@ -76,16 +80,21 @@ class SequenceState:
     def asked_by(cls, request: Request, policy: PolicyModel) -> Self:
         with processor_errors():
             sampling, context = request.sampling, policy.renderer.encode(request.messages, request.tools)
-        limit = policy.context_limit(sampling.max_context)
+            tool = request.required_tool
+            opening = policy.renderer.call_opening(None if tool == ANY_TOOL else tool, request.tools) if tool else ()
+        context, limit = context + Tokens(opening), policy.context_limit(sampling.max_context)
         if len(context) >= limit:
             raise ContextFull(f"the context has {len(context)} tokens, and the limit is {limit}")
         room = min(sampling.max_tokens, limit - len(context))
-        return cls(context, sampling, room, request.seed, request.continues, request.episode)
+        return cls(context, sampling, room, request.seed, request.continues, request.episode, opening=opening)
 
     def as_reply(self, renderer: ChatRenderer, tools: Tools, version: int) -> Reply:
         trace = TokenTrace(self.context, tuple(self.ids), tuple(self.logprobs), tuple(self.values))
-        text, calls = renderer.read(trace.ids, tools)
+        text, calls = renderer.read(self.opening + trace.ids, tools)
         return Reply(text, renderer.prefill, not self.has_stopped(renderer), trace, version, calls, renderer.thinks)
+
+    def written(self, renderer: ChatRenderer) -> str:
+        return renderer.prefill + renderer.decode([*self.opening, *self.ids]) if self.ids else ""
 
     def has_stopped(self, renderer: ChatRenderer) -> bool:
         """Whether the latest token ends the reply, by itself or as the end of a stop string."""

@@ -66,6 +66,8 @@ class Scheduler(ABC):
 
     async def generate(self, request: Request) -> Reply:
         sequence = SequenceState.asked_by(request, self.policy)
+        if request.watch:
+            request.watch(lambda: sequence.written(self.policy.renderer))
         done = self._waiting[sequence] = asyncio.get_running_loop().create_future()
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._serve())
@@ -73,6 +75,8 @@ class Scheduler(ABC):
             await done
         finally:
             self._waiting.pop(sequence, None)
+            if done.cancelled():  # It leaves the batch at its next token.
+                sequence.max_tokens = min(sequence.max_tokens, len(sequence.ids) + 1)
             if done.cancelled() and not self._waiting and self._worker:
                 self._worker.cancel()
                 self._worker = None
@@ -93,6 +97,8 @@ class Scheduler(ABC):
                 if running := running + new:
                     self.batch_sizes[len(running)] += 1
                     running = await self._advance(running, new)
+                if running and not self._waiting:  # Only cancelled ones are left.
+                    return
                 await _pass_rounds(_ROUNDS_BETWEEN_CALLS)
         finally:
             if running:

@@ -7,6 +7,8 @@ from typing import Protocol
 from worldloop.episode import Message, Reply
 from worldloop.reasoning.tool_calls import Tools
 
+ANY_TOOL = "*"
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -26,6 +28,8 @@ class Request:
 
     Two hints never change the reply: `continues`, that a later request may extend it, and `episode`, which is the
     same for all the requests of one episode. A reply that fails `is_valid` is still given, but never cached.
+    With a `required_tool`, which is a name or `ANY_TOOL`, the reply is a call. An engine in this process gives `watch`
+    a function that returns the reply so far.
     """
 
     messages: Sequence[Message]
@@ -35,6 +39,8 @@ class Request:
     episode: int = 0
     tools: Tools = ()
     is_valid: Callable[[Reply], bool] | None = None
+    required_tool: str | None = None
+    watch: Callable[[Callable[[], str]], None] | None = None
 
 
 class Model(Protocol):

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from importlib.resources import files
+from os.path import commonprefix
 from typing import Any
 
 from cachetools import LRUCache
@@ -195,6 +196,13 @@ class ChatRenderer:
             else self._escape_special_tokens(text)
         )
         return (*self._ids_of(self._reply_lead + text), self._end_of(calls))
+
+    def call_opening(self, name: str | None, tools: Tools) -> tuple[int, ...]:
+        """The ids that every call of a tool begins with: of the one that has this `name`, or else of any."""
+        pair = [Call(name, "{}"), Call(name, '{"a": 1}')] if name else [Call("a", "{}"), Call("b", "{}")]
+        common = commonprefix([self._with_calls("", [call], tools) for call in pair]).rstrip(" {")
+        ending = "</think>" if self.prefill and "</think>" not in self.prefill else ""
+        return tuple(self.tokenizer.encode(self._reply_lead + ending + common, add_special_tokens=False))
 
     def document(self, text: str, max_tokens: int) -> TokenTrace:
         """The trace of plain text, in which each token follows from those before it."""

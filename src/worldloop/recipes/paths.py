@@ -14,6 +14,7 @@ PATH_OPTIONS = {
     "svg": ("folder",),
     "dataset": ("data", "validation", "test", "image_folder"),
     "chats": ("data", "validation", "test", "image_folder"),
+    "program": ("tasks", "validation", "test", "score", "function", "folder"),
     "mcp": ("tasks",),
     "swe": ("repo", "tasks"),
     "search": ("folder", "tasks"),
@@ -80,9 +81,17 @@ def _anchored_env(name: str, options: dict[str, Any], folders: Sequence[Path]) -
         _anchor_model(options, key, folders)
         if isinstance(model := options.get(key), dict) and isinstance(model.get("prompts"), str):
             model["prompts"] = _found(model["prompts"], folders)
+    if name == "program" and isinstance(command := options.get("command"), list) and not options.get("folder"):
+        # It runs in the first of the folders that has a file which it names.
+        named = (base for base in folders for word in map(Path, map(str, command)) if _is_file_in(base, word))
+        options["folder"] = str(next(named, Path.cwd()).resolve())
     if name == "svg" and isinstance(options.get("scorers"), dict):
         options["scorers"] = {anchor(scorer, folders): weight for scorer, weight in options["scorers"].items()}
     return anchor(name, folders)
+
+
+def _is_file_in(folder: Path, name: Path) -> bool:
+    return not name.is_absolute() and os.path.isfile(folder / name)  # noqa: PTH113
 
 
 def _anchor_model(section: dict[str, Any], key: str, folders: Sequence[Path]) -> None:

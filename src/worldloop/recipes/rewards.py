@@ -43,6 +43,8 @@ class RewardJudgeSettings(ModelSource):
     """Tokens in a verdict, reasoning included."""
     sees: bool = aliased("sees", False)
     """Show it the episode's images, for `judge_weight`."""
+    ranks: bool = False
+    """For `judge_weight`: show it a whole group in one call, and have it score each episode against the others."""
 
 
 class RewardSettings(Section):

@@ -88,7 +88,10 @@ class Agent:
     def messages(self, episode: Episode) -> list[Message]:
         """The conversation that asks for the episode's next reply."""
         messages = self._messages(episode)
-        return [replace(one, content=_blanked(one.content)) for one in messages] if self.blank_images else messages
+        return list(map(self.shown, messages))
+
+    def shown(self, message: Message) -> Message:
+        return replace(message, content=_blanked(message.content)) if self.blank_images else message
 
     def read(
         self, reply: Reply, actions_per_turn: int, separator: str, lenient: bool

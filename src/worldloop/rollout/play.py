@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from worldloop.concurrency import all_of
+from worldloop.endpoint.server import Endpoint
 from worldloop.envs.pool import EnvHandle, EnvPool
+from worldloop.envs.program.env import Program
 from worldloop.envs.tasks import Task
 from worldloop.episode import Ending, Episode, Observation, Reply, State, Step, TokenTrace, Turn, derive_seed
 from worldloop.errors import NEW_RUN, ContextFull, EnvError, EpisodeError, PromptError, UsageError
@@ -15,6 +17,7 @@ from worldloop.models.base import Model, Request
 from worldloop.reasoning.strategies import statement_accuracy
 from worldloop.reasoning.tool_calls import flat_tools
 from worldloop.rollout.agent import Agent
+from worldloop.rollout.programs import run_program
 from worldloop.rollout.scripted import Demonstration, Scripted
 
 log = logging.getLogger(__name__)
@@ -40,7 +43,10 @@ async def play(
             runner = _EpisodeRunner(actor, task, agent)
             try:
                 async with pool.borrow(task.env) as handle:
-                    episode = await runner.play(handle, lookahead)
+                    if isinstance(handle.env, Program):
+                        episode = await run_program(actor, task, agent, handle, await pool.shared(Endpoint.open))
+                    else:
+                        episode = await runner.play(handle, lookahead)
             except EpisodeError as error:
                 episode = runner.episode(Ending.FAILED, error=str(error))
         on_episode(episode)

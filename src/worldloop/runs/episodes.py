@@ -155,7 +155,9 @@ def _turn(turn: Turn, representation: Representation) -> dict[str, Any]:
         "state_after": describe(turn.state_after),
         "accuracy": dict(turn.accuracy),
         "rewards": dict(turn.rewards),
-    } | ({"advantages": turn.advantages} if turn.advantages else {})
+        **({"advantages": turn.advantages} if turn.advantages else {}),
+        **({"call": {"number": turn.call.number, "parent": turn.call.parent}} if turn.call else {}),
+    }
 
 
 def _result(step: Step) -> dict[str, Any]:

@@ -53,7 +53,10 @@ class Lengths:
             if not seen:
                 continue
             own, encode = agent.required_to_use(episode.strategy), policy.renderer.encode
-            first = encode(own.messages(replace(episode, turns=(), last_observation=seen[0])), own.tools(episode))
+            if call := next((turn.call for turn in episode.turns), None):
+                first = encode(call.messages, call.tools)
+            else:
+                first = encode(own.messages(replace(episode, turns=(), last_observation=seen[0])), own.tools(episode))
             later: list[Tokens] = [encode([Message("user", one)]) for one in seen[1:] or seen]
             turns, reply = episode.max_turns or len(seen), own.sampling.max_tokens
             each = max(map(len, later)) + (0 if own.window else reply)

@@ -208,6 +208,8 @@ async def _check_fit(recipe: Recipe, stages: Sequence[Stage], agent: Agent, task
         if stage.teacher or stage.expert_share < 1:
             raise UsageError(f"{label} has its own replies; remove teacher and expert_share from stage {stage.name}")
     shares = [stage.expert_share for stage in stages if stage.kind == "sft" and stage.steps and not stage.teacher]
+    if shares and tasks.is_program:
+        raise UsageError("a program has no expert; give the sft stage a teacher, or chats of its own in its envs")
     (task,) = await draw([tasks], recipe.seed, 0, 1, 1)
     async with pool.borrow(tasks.spec) as handle:
         await handle.reset(task.seed)

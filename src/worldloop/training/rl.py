@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from worldloop.algorithms.advantages import Rollouts, estimator_named, turn_ends, whiten
+from worldloop.algorithms.branches import estimate_over_branches
 from worldloop.algorithms.filters import filter_of, groups_of, has_spread
 from worldloop.algorithms.losses import (
     LossInputs,
@@ -238,7 +239,7 @@ def assign_credit(
         bootstrap = _bootstrap(episodes, learner)
     groups = torch.tensor([episode.group for episode in episodes])
     rollouts = Rollouts(episodes, mask, rewards, groups, values, bootstrap)
-    estimate = estimator_named(algorithm.advantage)(rollouts, algorithm)
+    estimate = estimate_over_branches(rollouts, algorithm)
     if learner.critic and estimate.returns is not None:
         valued = mask if estimate.valued is None else estimate.valued
         batch = replace(batch, old_values=values[mask], returns=estimate.returns[mask], has_return=valued[mask])

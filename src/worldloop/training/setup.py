@@ -34,6 +34,7 @@ from worldloop.worldmodel.recording import record_into
 
 log = logging.getLogger(__name__)
 
+_PROGRAM_RUNS = 2
 _FOR_SAMPLING = ("packed_weights", "episode_cache", "decode_kernel")
 _UNCLAIMED_SHARE = 0.1  # of a GPU's memory: CUDA's own in two processes, and what vLLM takes beyond its share
 
@@ -106,9 +107,9 @@ async def load_latest_policy(recipe: Recipe, run: RunFolder) -> PolicyModel:
 
 async def sample_play(agent: Agent, tasks: Tasks, pool: EnvPool, count: int) -> list[Episode]:
     """Training episodes from whichever scripted actors the environment allows."""
-    drawn = await draw([tasks], 0, 0, count, 1)
+    drawn = await draw([tasks], 0, 0, min(count, _PROGRAM_RUNS) if tasks.is_program else count, 1)
     episodes = await play(Scripted(0.5), drawn, agent, pool, concurrency=32)
-    if not any(episode.instructions or episode.chat for episode in episodes):
+    if not any(episode.instructions or episode.turns for episode in episodes):
         raise EnvError(episodes[0].error)
     return episodes
 

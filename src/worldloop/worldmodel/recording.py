@@ -115,8 +115,9 @@ def as_trajectory(episode: Episode, name: str, split: Split) -> Trajectory:
     task = episode.turns[0].observation.text if episode.turns else ""
     turns = tuple(
         Transition.of(domain.format_action(action), step)
-        for turn in episode.turns
+        for turn in sorted(episode.turns, key=lambda turn: turn.call.number if turn.call else 0)
         for action, step in zip(turn.actions, turn.results, strict=True)
+        if not (turn.call and step.terminated)  # That is a program's output, and no tool's.
     )
     return Trajectory(
         name,

@@ -212,6 +212,8 @@ def _suffix(path: Path) -> str:
 
 def _csv_rows(path: Path, split: Split | None, options: Options, skips: Skips) -> Iterator[Row]:
     def is_header(cells: Sequence[str]) -> bool:
+        if options.columns.get("question", "") is None:  # Any columns will do.
+            return sum(map(bool, cells)) > 1 or (len(cells) == 1 and cells[0].isidentifier())
         found = Columns(cells, options.header_columns).found
         return bool(found["question"]) and (options.check == "none" or sum(map(bool, cells)) > 1)
 

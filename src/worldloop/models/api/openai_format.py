@@ -9,7 +9,7 @@ from typing import Any
 from PIL import Image
 
 from worldloop.episode import Message, Observation, Reply
-from worldloop.models.base import Request
+from worldloop.models.base import ANY_TOOL, Request
 from worldloop.reasoning.tool_calls import (
     Json,
     Tools,
@@ -24,10 +24,11 @@ from worldloop.text import valid_unicode
 
 
 def request_body(request: Request) -> Json:
-    sampling = request.sampling
+    sampling, tool = request.sampling, request.required_tool
     body = {
         "messages": _messages(request.messages),
         "tools": tool_schemas(request.tools) or None,
+        "tool_choice": "required" if tool == ANY_TOOL else tool and {"type": "function", "function": {"name": tool}},
         "max_tokens": sampling.max_tokens,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p if sampling.top_p < 1 else None,

@@ -1,6 +1,6 @@
 """Serves a world model over HTTP or stdio, for `wm serve`."""
 
-import os
+import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -10,7 +10,9 @@ from pydantic import Field
 
 from worldloop.concurrency import run_interruptibly
 from worldloop.envs.tools.mcp.serving import serve_stdio
-from worldloop.errors import UsageError
+from worldloop.http_server import (
+    REQUEST_SECONDS, AuthMiddleware, Scope, address_of, bound, running, timed_protocol, token_for
+)
 from worldloop.lazy import import_extra
 from worldloop.model_loader import run_of
 from worldloop.models.base import Model
@@ -19,14 +21,9 @@ from worldloop.recipes.sources import ModelSource
 from worldloop.recipes.validation import validate
 from worldloop.worldmodel.serving.as_mcp import mcp_server
 from worldloop.worldmodel.serving.as_openenv import Sockets, schemas
-from worldloop.worldmodel.serving.auth import AuthMiddleware, is_loopback
 from worldloop.worldmodel.settings import SimulatorSettings
 from worldloop.worldmodel.simulator import SimulatedWorld, open_world, trained_options
 
-TOKEN_VARIABLE = "WORLDLOOP_TOKEN"
-
-_MIN_TOKEN = 16
-_REQUEST_SECONDS = 10.0
 _ABOUT = {"name": "worldloop", "description": "An environment that a language world model simulates."}
 
 
@@ -70,8 +67,8 @@ def serve(settings: ServeSettings, *, on_ready: Callable[[str], object] = print)
     if settings.stdio:
         run_interruptibly(_over_stdio(simulator))
         return
-    token = _token_for(settings.host)
-    with _bound(settings.host, settings.port) as listener:
+    token = token_for(settings.host)
+    with bound(settings.host, settings.port) as listener:
         run_interruptibly(_over_http(simulator, settings, token, listener, on_ready))
 
 
@@ -86,22 +83,6 @@ def _simulator_settings(model: ModelSource, options: Mapping[str, Any]) -> Simul
     return validate(SimulatorSettings, {**own, **options, "model": model}, lambda _: "wm serve")
 
 
-def _token_for(host: str) -> str | None:
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if not token and not is_loopback(host):
-        raise UsageError(f"{host} can be reached from other machines, so it needs a token; set {TOKEN_VARIABLE} to one")
-    if token and (len(token) < _MIN_TOKEN or not token.isascii()):
-        raise UsageError(f"{TOKEN_VARIABLE} needs {_MIN_TOKEN} or more ASCII characters; try `openssl rand -hex 16`")
-    return token or None
-
-
-def _bound(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise UsageError(f"cannot listen on {host} port {port}: {error.strerror}; choose another --port") from None
-
-
 async def _over_stdio(settings: SimulatorSettings) -> None:
     async with open_world(settings, None) as world:
         await serve_stdio(await mcp_server(world))
@@ -114,55 +95,24 @@ async def _over_http(
     listener: socket.socket,
     on_ready: Callable[[str], object],
 ) -> None:
-    uvicorn = import_extra("uvicorn", "mcp")
-    async with open_world(simulator, None) as world, _application(world, settings) as application:
-        config = uvicorn.Config(
-            AuthMiddleware(application, token),
-            interface="asgi3",
-            http=_http_protocol(min(settings.idle_seconds, _REQUEST_SECONDS)),
-            lifespan="off",
-            log_level="critical",
+    def refuse(_: Scope, reason: str, status: int) -> Any:
+        return import_extra("starlette.responses", "mcp").JSONResponse({"error": reason}, status)
+
+    async with (
+        open_world(simulator, None) as world,
+        _application(world, settings) as application,
+        running(
+            AuthMiddleware(application, token, refuse),
+            [listener],
+            "mcp",
+            http=timed_protocol(min(settings.idle_seconds, REQUEST_SECONDS), "mcp"),
             ws_max_size=settings.max_request_bytes,
             ws_ping_interval=None,  # A client that trains between its steps answers no pings.
             limit_concurrency=4 * settings.max_clients + 64,
-            timeout_graceful_shutdown=1,
-        )
-        host, port = listener.getsockname()[:2]
-        on_ready(f"http://{f'[{host}]' if ':' in host else host}:{port}")
-        await uvicorn.Server(config).serve([listener])
-
-
-def _http_protocol(seconds: float) -> Any:
-    """Returns uvicorn's protocol with a limit on the wait for a whole request, which uvicorn itself does not have."""
-    base: Any = import_extra("uvicorn.protocols.http.h11_impl", "mcp").H11Protocol
-
-    class Protocol(base):  # type: ignore[misc]
-        def connection_made(self, transport: Any) -> None:
-            # At the limit, the oldest silent connection is closed, so that the new one gets no 503.
-            if len(self.connections) + 1 >= self.limit_concurrency:
-                silent = [one for one in self.connections if isinstance(one, Protocol) and one.is_silent()]
-                if silent:
-                    min(silent, key=lambda one: one.opened).drop()
-            super().connection_made(transport)
-            self.opened = self.loop.time()
-            self.loop.call_later(seconds, self.watch, None)
-
-        def is_silent(self) -> bool:
-            return not self.cycle or self.cycle.more_body or self.cycle.response_complete
-
-        def watch(self, request: Any) -> None:
-            if self not in self.connections:  # It has closed, or has become a WebSocket.
-                return
-            if self.is_silent() and self.cycle is request:
-                self.drop()
-            else:
-                self.loop.call_later(seconds, self.watch, self.cycle)
-
-        def drop(self) -> None:
-            self.connections.discard(self)
-            self.transport.close()
-
-    return Protocol
+        ) as server,
+    ):
+        on_ready(address_of(listener))
+        await asyncio.shield(server)
 
 
 @asynccontextmanager

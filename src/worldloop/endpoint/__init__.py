@@ -1,0 +1,1 @@
+"""An HTTP endpoint that speaks OpenAI's and Anthropic's APIs for any `Model`."""

@@ -1,0 +1,1 @@
+"""The `program` environment: a user's own agent, which calls the model over HTTP."""
