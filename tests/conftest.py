@@ -27,6 +27,7 @@ SLOW = (
     "tests/envs/tools/",
     "tests/library/",
     "tests/models/test_real_server.py",
+    "tests/programs/",
     "tests/sweeps/test_sweeps.py",
     *(f"tests/test_{name}.py" for name in ("benchmarks", "evaluation", "gpu_check", "structure")),
     "tests/training/distributed/",

@@ -29,7 +29,7 @@ from worldloop.envs.base import (
 )
 from worldloop.envs.loading import env_class
 from worldloop.episode import Observation, Reference, State, Step
-from worldloop.errors import EnvBusy, EnvError, RunError, suggest
+from worldloop.errors import EnvBusy, EnvError, RunError, UsageError, suggest
 from worldloop.reasoning.states.grid import GridState
 from worldloop.reasoning.states.text import TextState
 from worldloop.reasoning.strategies import REQUIRED_STRATEGIES, STRATEGIES

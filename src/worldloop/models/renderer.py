@@ -200,7 +200,7 @@ class ChatRenderer:
     def call_opening(self, name: str | None, tools: Tools) -> tuple[int, ...]:
         """The ids that every call of a tool begins with: of the one that has this `name`, or else of any."""
         pair = [Call(name, "{}"), Call(name, '{"a": 1}')] if name else [Call("a", "{}"), Call("b", "{}")]
-        common = commonprefix([self._with_calls("", [call], tools) for call in pair]).rstrip(" {")
+        common = commonprefix([self._with_calls("", [call], tools) for call in pair]).rstrip(" {")  # noqa: RUF071
         ending = "</think>" if self.prefill and "</think>" not in self.prefill else ""
         return tuple(self.tokenizer.encode(self._reply_lead + ending + common, add_special_tokens=False))
 

@@ -18,6 +18,7 @@ from worldloop.reasoning.states.text import TextState
 from worldloop.recipes.schema import AgentSettings
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play
+from worldloop.rollout.programs import CONSTANT_REPLY
 from worldloop.rollout.scripted import SCRIPTED
 
 _SPLIT_SEEDS = 200
@@ -50,12 +51,12 @@ class _Subject:
 
 async def check_env(spec: EnvSpec, seeds: int = 20) -> list[Finding]:
     async with EnvPool() as pool:
-        await Tasks.open(spec, pool)
+        tasks = await Tasks.open(spec, pool)
         async with pool.borrow(spec) as handle:
             declared = await handle.splits()
         subject = _Subject(spec, pool, some_seeds(declared, seeds))
         findings = []
-        for name, check in _CHECKS.items():
+        for name, check in (_PROGRAM_CHECKS if tasks.is_program else _CHECKS).items():
             try:
                 findings.append(Finding(name, *await check(subject)))
             except UsageError as error:
@@ -236,6 +237,16 @@ async def _splits(subject: _Subject) -> Verdict:
     return "fail", f"only {len(keys)} keys in {_SPLIT_SEEDS} seeds, which leaves a split empty; declare splits()"
 
 
+async def _program(subject: _Subject) -> Verdict:
+    task, agent = Task(subject.spec, subject.seeds[0], 0, 0), Agent.from_settings(AgentSettings())
+    (episode,) = await play(SCRIPTED["random"], [task], agent, subject.pool)
+    setting = f'with "{CONSTANT_REPLY}" as every reply'
+    if episode.error:
+        return "fail", f"{setting}: {episode.error}"
+    return "ok", f"{setting}, calls: {len(episode.turns)}, tools: {len(episode.tools)}, reward: {episode.reward:g}"
+
+
+_PROGRAM_CHECKS = {"runs": _program, "held out": _splits}
 _CHECKS = {
     "instructions": _instructions,
     "repeatable": _repeatable,

@@ -61,7 +61,9 @@ async def run_program(
     if session.failure:
         error = str(session.failure)
     elif not (error or session.recorded or session.limit):
-        error = f"{spec.label}: the program got no reply from the model; have it use OPENAI_BASE_URL or ANTHROPIC_BASE_URL"
+        error = (
+            f"{spec.label}: the program got no reply from the model; have it use OPENAI_BASE_URL or ANTHROPIC_BASE_URL"
+        )
     turns, last = _turns(session.recorded, None if error else last), None if error or not session.recorded else last
     first = session.recorded[0].matched.messages[0] if session.recorded else None
     rules = first.content.text if first and first.role == "system" else ""
@@ -133,7 +135,10 @@ def _turns(recorded: Sequence[Recorded], last: Step | None) -> tuple[Turn, ...]:
         put(len(turns) - 1, one.given.number)
     if last and turns:
         turn = turns.pop()
-        actions, results = (*turn.actions, turn.fields["answer"] or write_calls(turn.reply.calls)), (*turn.results, last)
+        actions, results = (
+            (*turn.actions, turn.fields["answer"] or write_calls(turn.reply.calls)),
+            (*turn.results, last),
+        )
         turns.append(replace(turn, actions=actions, results=results, rewards={"task": last.reward}))
     return tuple(turns)
 

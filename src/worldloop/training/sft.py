@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from worldloop.algorithms.losses import LossInputs, custom_loss
-from worldloop.episode import Ending, Episode, Observation, Reply, TokenTrace, Turn
+from worldloop.episode import Ending, Episode, Message, ModelCall, Observation, Reply, TokenTrace, Turn
 from worldloop.errors import NEW_RUN, PromptError, UsageError
 from worldloop.model_loader import open_actor
 from worldloop.models.renderer import ChatRenderer, processor_errors
@@ -158,11 +158,15 @@ def tokenized(episode: Episode, agent: Agent, renderer: ChatRenderer, max_contex
     agent = agent.required_to_use(episode.strategy)
     turns: list[Turn] = []
     for turn in episode.turns:
-        messages = agent.messages(replace(episode, turns=tuple(turns), last_observation=turn.observation))
+        if turn.call:
+            messages, tools = _retraced(turn.call, turns), turn.call.tools
+        else:
+            messages = agent.messages(replace(episode, turns=tuple(turns), last_observation=turn.observation))
+            tools = tuple(agent.tools(episode))
         reply = turn.reply
         try:
             with processor_errors():
-                trace = renderer.demonstration(messages, reply.whole, reply.calls, agent.tools(episode))
+                trace = renderer.demonstration(messages, reply.whole, reply.calls, tools)
         except PromptError as error:
             log.warning("task %d of %s is skipped: %s", episode.seed, episode.env, error)
             return replace(episode, turns=())
@@ -173,6 +177,14 @@ def tokenized(episode: Episode, agent: Agent, renderer: ChatRenderer, max_contex
     # A masked turn's ids live on in the contexts of those after it.
     masked = [any(step.masked for step in turn.results) for turn in turns]
     return replace(episode, turns=tuple(_with_trace(t, None) if m else t for t, m in zip(turns, masked, strict=True)))
+
+
+def _retraced(call: ModelCall, turns: Sequence[Turn]) -> list[Message]:
+    """A program's messages, with the learner's own ids for the reply that they continue, and none of the teacher's."""
+    messages = [replace(message, trace=None) for message in call.messages]
+    if call.parent is not None:
+        messages[call.start - 1] = replace(messages[call.start - 1], trace=turns[call.parent].reply.trace)
+    return messages
 
 
 def up_to_state(episode: Episode, renderer: ChatRenderer) -> Episode:

@@ -73,14 +73,18 @@ class Program(Env):
         async with AsyncExitStack() as stack:
             (scratch := Path(stack.enter_context(TemporaryDirectory(prefix="worldloop-")))).chmod(0o755)
             tasks = read_tasks(chosen, scratch)
-            start = await stack.enter_async_context(_functions(chosen) if chosen.function else _commands(chosen, scratch))
+            start = await stack.enter_async_context(
+                _functions(chosen) if chosen.function else _commands(chosen, scratch)
+            )
             yield lambda: cls(chosen, tasks, start, score)
 
     def reset(self, seed: int) -> Observation:
         self._row = seed % len(self._tasks.rows)
         task = json.loads(self._tasks.rows[self._row])
         answer, category = (None if task.get(name) is None else as_text(task[name]) for name in ("answer", "category"))
-        self.reference = Reference(answer or "", category=category, fields=task, checked=self.options.score != _NO_SCORE)
+        self.reference = Reference(
+            answer or "", category=category, fields=task, checked=self.options.score != _NO_SCORE
+        )
         return Observation(self._tasks.rows[self._row])
 
     def step(self, action: str) -> Step:
@@ -150,7 +154,9 @@ async def _commands(options: Options, scratch: Path) -> AsyncIterator[Start]:
     if options.sandbox:
         require_sandbox(_LIMITS, mounts)
     elif "{" not in program and not shutil.which(folder / program if os.sep in program else program):
-        raise UsageError(f'there is no program "{program}" to run; give its path, and each argument as a word of its own')
+        raise UsageError(
+            f'there is no program "{program}" to run; give its path, and each argument as a word of its own'
+        )
     relay = files(__package__).joinpath("relay.py").read_text(encoding="utf-8")
 
     async def start(task: str, access: Access) -> str:

@@ -42,7 +42,9 @@ class Options:
     def __post_init__(self) -> None:
         for name in ("function", "tasks", "validation", "test", "subset", "encoding", "score", "folder"):
             require_kind(name, getattr(self, name), str, "text")
-        require_kind("command", self.command, list | tuple, "a list, such as [python, agent.py], since no shell runs it")
+        require_kind(
+            "command", self.command, list | tuple, "a list, such as [python, agent.py], since no shell runs it"
+        )
         for word in self.command:
             require_kind("each word of command", word, str | int | float, 'text, with "{column}" in quotes')
         if bool(self.command) == bool(self.function):

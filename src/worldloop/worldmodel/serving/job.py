@@ -11,7 +11,14 @@ from pydantic import Field
 from worldloop.concurrency import run_interruptibly
 from worldloop.envs.tools.mcp.serving import serve_stdio
 from worldloop.http_server import (
-    REQUEST_SECONDS, AuthMiddleware, Scope, address_of, bound, running, timed_protocol, token_for
+    REQUEST_SECONDS,
+    AuthMiddleware,
+    Scope,
+    address_of,
+    bound,
+    running,
+    timed_protocol,
+    token_for,
 )
 from worldloop.lazy import import_extra
 from worldloop.model_loader import run_of
