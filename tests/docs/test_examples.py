@@ -7,9 +7,11 @@ import runpy
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import typer.main
+import uvicorn
 
 from tests.docs.pages import COMMANDS, PAGES, ROOT, blocks
 from tests.docs.workspace import any_model, furnish, shrink
@@ -31,6 +33,8 @@ MADE_BY = {
     "data/digits": "examples/digits_table.py",
     "data/shapes": "examples/shapes_table.py",
     "mcp-sim": "runs/wm-mcp",
+    "examples/program/recipe.yaml": "examples/program/write_tasks.py",
+    "examples/program/shop.py": "examples/program/write_tasks.py",
 }
 SERVERS = {"openenv:": "examples/adapters/corridor_server.py", "vagen:": "examples/adapters/lamps_server.py"}
 
@@ -53,9 +57,12 @@ def reader(desk, cli, monkeypatch):
     monkeypatch.setattr(loading, "validate", lambda kind, data, where: validate(kind, shrink(data, served), where))
     monkeypatch.setattr(Tasks, "first", lambda self, split, count: first(self, split, min(count, 1)))
     monkeypatch.setattr("webbrowser.open", lambda _: None)
+    serve_for_good = uvicorn.Server.serve
 
-    async def stop_at_once(*_):
-        pass
+    async def stop_at_once(server, sockets):
+        """Only the endpoint of a program's episodes, which also has a Unix socket, ends by itself."""
+        if len(sockets) > 1:
+            await serve_for_good(server, sockets)
 
     monkeypatch.setattr("uvicorn.Server.serve", stop_at_once)
 
@@ -77,6 +84,7 @@ def reader(desk, cli, monkeypatch):
             desk.addresses[words[1]] = desk.servers.enter_context(serve(words[1], *words[3:-1])).url
         elif words[0] == "python":
             monkeypatch.setattr(sys, "argv", words[1:])
+            monkeypatch.syspath_prepend(Path(words[1]).resolve().parent)
             runpy.run_path(words[1], run_name="__main__")
         else:
             for script in (script for kind, script in SERVERS.items() if f"{kind}http" in " ".join(words)):
@@ -84,8 +92,9 @@ def reader(desk, cli, monkeypatch):
                 words = [re.sub(r"http://localhost:\d+", desk.addresses[script], word) for word in words]
             words = words[1 : words.index(">")] if ">" in words else words[1:]
             fewer = {("wm", "serve"): ["--port", 0], ("wm", "record"): ["--episodes", 10]}.get(tuple(words[:2]), [])
-            code, _, said = cli(*words, *fewer, *["--seeds", 3] * (words[0] == "check-env"))
-            assert code == 0, said
+            fewer += {"check-env": ["--seeds", 3], "serve": ["--port", 0]}.get(words[0], [])
+            code, _, said = cli(*words, *fewer)
+            assert code == (3 if "--min-score" in words else 0), said
 
     return types.SimpleNamespace(run=run, prepare=prepare)
 

@@ -147,6 +147,13 @@ def test_n_choices_a_cut_reply_and_calls_that_cannot_be_given():
     assert message.tool_calls is None and message.content.endswith("<tool_call>{oops</tool_call>")
 
 
+def test_a_response_is_incomplete_only_at_the_programs_own_limit():
+    with serving(Script([Reply("A", cut=True)])) as served:
+        create = served.openai().responses.create
+        found = [create(model="m", input="Go.", max_output_tokens=most).status for most in (None, 100, 5)]
+    assert found == ["completed", "completed", "incomplete"]
+
+
 def nested(depth):
     return {"a": nested(depth - 1)} if depth else {}
 
@@ -187,15 +194,16 @@ def test_errors_come_in_each_apis_own_form():
             served.anthropic().messages.create(**asked, tools=[{"type": "bash_20250124", "name": "bash"}])
         with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
             served.anthropic().messages.count_tokens(model="m", messages=[user("Go.")])
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError, match="Previous response with id"):
             served.openai().responses.create(model="m", input="Go.", previous_response_id="resp_1")
         with pytest.raises(openai.BadRequestError, match=r"text\.format\.type"):
             served.openai().responses.create(model="m", input="Go.", text={"format": {"type": "json_object"}})
         with pytest.raises(anthropic.APIStatusError, match="request_too_large"):
             served.anthropic().messages.create(**asked, system="x" * 2**25)
         for stream in (False, True):
-            with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+            with pytest.raises(openai.BadRequestError, match="too long") as caught:
                 served.openai().chat.completions.create(**asked, stream=stream)
+            assert caught.value.code == "context_length_exceeded"
         with pytest.raises(openai.InternalServerError, match="down"):
             served.openai().chat.completions.create(**asked)
         assert [model.id for model in served.openai().models.list()] == ["worldloop"]

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -26,7 +27,7 @@ def noise(task, output):
     return random.Random(output).random()
 
 
-def recipe(model, options, **more):
+def recipe(model, options, /, **more):
     return {
         "model": {"name": str(model)},
         "envs": [{"name": "program", "options": options}],
@@ -47,7 +48,11 @@ def test_a_librarys_agent_trains_unchanged(tmp_path, tiny_folder, library):
         "tasks": write_tasks(tmp_path),
         "score": NOISE,
     }
-    worldloop.train(recipe(tiny_folder("llama"), options), tmp_path / "run")
+    model = shutil.copytree(tiny_folder("llama"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 8192}))  # for smolagents
+    agent = {"max_tokens": 6, "temperature": 1.0, "max_context": 8192}
+    worldloop.train(recipe(model, options, agent=agent), tmp_path / "run")
     (row,) = train_rows(tmp_path / "run")
     assert row["errors"] == 0 and row["parity_gap"] < 1e-4 and row["grad_norm"] > 0
 

@@ -118,7 +118,10 @@ class ApiCall:
 
 @dataclass(frozen=True)
 class Answer:
-    """One reply, as the program gets it. `calls` are by their ids, and `stop` is the stop string that ended it."""
+    """One reply, as the program gets it. `calls` are by their ids, and `stop` is the stop string that ended it.
+
+    It may have been `cut` at a limit on tokens, which the program `knows_limit` of unless a recipe has imposed it.
+    """
 
     text: str
     calls: Mapping[str, Call] = field(default_factory=dict)
@@ -127,6 +130,7 @@ class Answer:
     stop: str | None = None
     prompt_tokens: int = 0
     reply_tokens: int = 0
+    knows_limit: bool = True
 
 
 class Reader:

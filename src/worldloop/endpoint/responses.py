@@ -90,7 +90,8 @@ class Responses(Api):
         }
         response = self._response("completed") | {"output": output, "usage": usage}
         cut = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        return response | (cut if answer.cut and not answer.calls else {})
+        # The agents SDK raises an error on this status, and a reply that crashes its program is never learned from.
+        return response | (cut if answer.cut and answer.knows_limit and not answer.calls else {})
 
     def opening(self) -> Iterator[str]:
         for kind in ("created", "in_progress"):

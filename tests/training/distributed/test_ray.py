@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from tests.library.test_objects import Asks, loaded, logits_of, noise_env, with_steps
+from tests.programs.clients import say, user, write_tasks
 from tests.quick_runs import LOTTERY, quick, start
 from tests.ray_nodes import ray_nodes
 from tests.vllm_server import Vllm, serving
@@ -117,3 +118,18 @@ def test_python_objects_and_a_watchers_request_reach_rays_processes(address, tin
     summary = train(with_steps(1000) | {"cluster": cluster}, tmp_path, watcher=Asks(stop=1), **objects)
     assert summary["stopped"] and summary["steps"] == len(steps_of(tmp_path)) < 1000
     assert steps_of(tmp_path)[0]["reward_parts"]["lambda"] == 2 and not logits_of(model).equal(before)
+
+
+def test_a_program_calls_an_endpoint_on_a_worker_that_samples_from_vllm(address, tiny_folder, tmp_path):
+    async def talks(client, task):
+        messages = await say(client, [*await say(client, [user(task["question"])]), user("More.")])
+        return hash(messages[-1]["content"]) % 100 / 100
+
+    envs = [{"name": "program", "options": {"function": talks, "tasks": write_tasks(tmp_path)}}]
+    with serving(Vllm(tiny_folder("llama"))) as url:
+        cluster = {"workers": 1, "address": address.partition("=")[2], "vllm": [url]}
+        model = {"name": str(tiny_folder("llama")), "lora": {"rank": 2}}
+        train(with_steps(2) | {"cluster": cluster}, tmp_path / "run", model=model, envs=envs)
+    rows = steps_of(tmp_path / "run")
+    assert [row["mean_turns"] for row in rows] == [2, 2]
+    assert all(row["parity_gap"] < 1e-4 and row["grad_norm"] > 0 and not row["errors"] for row in rows)

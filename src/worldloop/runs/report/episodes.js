@@ -48,6 +48,10 @@ function advantageView(tokens, scale) {
   return [html("pre", { class: "advantages" }, tokens.map(token)), html("div", { class: "faint" }, key)];
 }
 
+// A program's turns stand branch by branch, and not in the order of time.
+const callNote = ({ number, parent }) =>
+  `Call ${number + 1} of the program, which ${parent === null ? "begins a conversation" : `continues turn ${parent + 1}`}`;
+
 function turnView(turn, index, scale, question) {
   const faults = [!turn.well_formed && "malformed", !turn.valid && "invalid action", turn.cut && "truncated at max_tokens"];
   const part = ([name, value]) =>
@@ -60,6 +64,7 @@ function turnView(turn, index, scale, question) {
       "div",
       {},
       html("h3", {}, `Turn ${index + 1} `, html("span", { class: "bad" }, faults.filter(Boolean).join(", "))),
+      turn.call && html("div", { class: "faint call" }, callNote(turn.call)),
       turn.diff
         ? [pre(turn.fields.think), diffView(turn.diff), diffLegend()]
         : table(["", "the agent said", "the truth", "accuracy"], fieldRows(turn, question)),
