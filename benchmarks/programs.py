@@ -45,7 +45,8 @@ for turn in range(2):
         response.read(10)
         os.kill(os.getpid(), 9)
     chunks = [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
-    messages.append(dict(role="assistant", content="".join(c["choices"][0]["delta"].get("content", "") for c in chunks)))
+    text = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+    messages.append(dict(role="assistant", content=text))
 print(json.dumps(dict(reward=1, said=[message["content"] for message in messages[1::2]])))
 """
 

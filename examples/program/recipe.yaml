@@ -15,9 +15,15 @@ stages:
   - name: warm_start
     kind: sft
     envs: [{name: chats, options: {data: chats.jsonl}}]
-    steps: 20
+    steps: 12
     tasks_per_step: 6
-    lr: 2e-3
+    lr: 1e-3
     lr_schedule: cosine
-  - {kind: rl, algorithm: grpo, steps: 12, tasks_per_step: 6, group_size: 6, lr: 5e-4}
+  - kind: rl
+    algorithm: {name: grpo, entropy: 0.1, filter: spread}  # With no entropy bonus it soon calls one tool always.
+    steps: 20
+    tasks_per_step: 9
+    group_size: 8
+    lr: 4e-4
+    warmup: 2
 evaluation: {episodes: 120, untrained: false, every: 0, controls: false}

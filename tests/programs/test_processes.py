@@ -28,7 +28,8 @@ import http.client, json, os, subprocess, sys, time
 def ask(text, **more):
     connection = http.client.HTTPConnection(os.environ["ANTHROPIC_BASE_URL"].removeprefix("http://"))
     body = json.dumps(dict(messages=[dict(role="user", content=text)], **more))
-    connection.request("POST", "/v1/chat/completions", body, {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]})
+    key = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+    connection.request("POST", "/v1/chat/completions", body, key)
     return connection.getresponse()
 def reward(value): print(json.dumps(dict(reward=value)))
 """
@@ -156,7 +157,8 @@ for turn in range(3):
     if number % 4 == 0 and turn == 1:
         response.read(10)
         os.kill(os.getpid(), 9)
-    pieces = [json.loads(line[5:])["choices"][0]["delta"].get("content", "") for line in response if line[:7] == b"data: {"]
+    chunks = [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
+    pieces = [chunk["choices"][0]["delta"].get("content", "") for chunk in chunks]
     assert "".join(pieces) == "task %d turn %d" % (number, turn)
 reward(number)
 """

@@ -15,10 +15,14 @@ _MOST_ALIKE = 64
 
 @dataclass(frozen=True)
 class Given:
-    """A reply that a program was given. `message` has its token ids, and `number` counts the session's replies."""
+    """A reply that a program was given. `number` counts the session's replies.
+
+    `message` has its token ids, and `before` are the messages that it answered.
+    """
 
     answer: Answer
     message: Message
+    before: tuple[Message, ...]
     number: int
 
     def is_sent_as(self, sent: Sent) -> bool:
@@ -62,7 +66,9 @@ class History:
             known = self._replies.get(key, []) if message.role == "assistant" else []
             if found := [given for given in known if given.is_sent_as(sent)]:
                 parent = max(found, key=lambda given: (tuple(given.answer.calls) == sent.ids, given.number))
-                message, start = parent.message, len(messages) + 1
+                # An API model has no ids to keep, and would refuse calls whose results come as the user's words.
+                message = parent.message if parent.message.trace or message.calls else message
+                messages, start = list(parent.before), len(parent.before) + 1  # so that each image is held once
             named = parent.number if found and parent else (message.role, _content(message), message.calls)
             digest.update(ascii(named).encode())
             messages.append(message)

@@ -17,9 +17,9 @@ from worldloop.envs.qa.images import MAX_PIXELS
 from worldloop.episode import Ending, Message, Observation, Reply, derive_seed
 from worldloop.errors import ContextFull, PromptError, RunError, UsageError
 from worldloop.models.base import Model, Request, Sampling
-from worldloop.reasoning.tool_calls import write_calls
+from worldloop.reasoning.tool_calls import Tools, write_calls
 
-_KEPT_CONVERSATIONS = 256
+_KEPT_REPLIES = 1024
 _MOST_REFUSALS = 10
 _OPEN, _CLOSE = "<think>", "</think>"
 
@@ -68,8 +68,8 @@ class Session:
     def __init__(self, model: Model, sampling: Sampling) -> None:
         self.model, self.sampling = model, sampling
         self.images: LRUCache[bytes, Any] = LRUCache(MAX_PIXELS, lambda image: image.width * image.height)
-        self.stored: MutableMapping[str, Any] = LRUCache(_KEPT_CONVERSATIONS)
-        self._history, self._numbers = History(LRUCache(_KEPT_CONVERSATIONS)), itertools.count()
+        self.stored: MutableMapping[str, Any] = LRUCache(_KEPT_REPLIES)
+        self._history, self._numbers = History(LRUCache(_KEPT_REPLIES)), itertools.count()
 
     def earlier(self, name: Hashable) -> Pending | None:
         """The call that a retry repeats, unless it failed."""
@@ -103,7 +103,7 @@ class Session:
             text = reply.text if answer.calls or not reply.calls else answer.text
             calls = tuple(answer.calls.values())
             message = Message("assistant", Observation(text), reply.trace, calls, reply.reasoning_content)
-            self._keep(call, matched, reply, Given(answer, message, number))
+            self._keep(call, matched, reply, Given(answer, message, matched.messages, number))
         return answers
 
     def _request(self, call: ApiCall, matched: Matched, number: int, choice: int) -> Request:
@@ -129,9 +129,9 @@ class Session:
 
 @dataclass(frozen=True)
 class Recorded:
-    """One reply of an episode, with the call and the conversation that it answered."""
+    """One reply of an episode, with the tools and the conversation that it was given."""
 
-    call: ApiCall
+    tools: Tools
     matched: Matched
     reply: Reply
     given: Given
@@ -216,7 +216,7 @@ class EpisodeSession(Session):
 
     def _keep(self, call: ApiCall, matched: Matched, reply: Reply, given: Given) -> None:
         super()._keep(call, matched, reply, given)
-        self.recorded.append(Recorded(call, matched, reply, given))
+        self.recorded.append(Recorded(call.tools, matched, reply, given))
         self._tokens_left -= given.answer.reply_tokens
 
     def _refusal(self, error: Exception) -> Refusal:

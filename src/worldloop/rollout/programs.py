@@ -79,7 +79,7 @@ async def run_program(
         last.observation if last else Observation(),
         error=error,
         strategy=program.strategy,
-        tools=tuple({tool["name"]: tool for one in session.recorded for tool in one.call.tools}.values()),
+        tools=tuple({tool["name"]: tool for one in session.recorded for tool in one.tools}.values()),
         domain=program.domain,
         rules=rules,
         metric="reward" if last and last.measures else SUCCESS,
@@ -155,7 +155,7 @@ def _turn(one: Recorded, parent: int | None, children: Sequence[Recorded], is_fi
         all(call.well_formed for call in one.reply.calls) and not answer.cut,
         rewards={"task": 0.0},
         results=tuple(Step(result) for _, result in played),
-        call=ModelCall(messages, tuple(one.call.tools), one.given.number, parent, one.matched.start),
+        call=ModelCall(messages, tuple(one.tools), one.given.number, parent, one.matched.start),
     )
 
 

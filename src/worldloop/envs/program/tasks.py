@@ -45,10 +45,11 @@ class Options:
         require_kind(
             "command", self.command, list | tuple, "a list, such as [python, agent.py], since no shell runs it"
         )
+        object.__setattr__(self, "command", self.command or ())
         for word in self.command:
             require_kind("each word of command", word, str | int | float, 'text, with "{column}" in quotes')
         if bool(self.command) == bool(self.function):
-            raise ValueError("give either the option command, as [python, agent.py], or function, as agent.py:run")
+            raise ValueError("set one of command, as [python, a.py], and function, as a.py:run, and the other to null")
         if not (self.tasks or self.test or self.validation):
             raise ValueError("name a table in the option tasks, or in test to score all of it")
         require("concurrency", self.concurrency, 1, 10_000)
@@ -76,7 +77,9 @@ def command_for(command: Sequence[Any], task: Mapping[str, Any]) -> list[str]:
         if (name := found[2]) is None:
             return found[1] if found[1][1:-1] in task or found[1][1:-1].isidentifier() else found[0]
         if name not in task and name.isidentifier():
-            raise ValueError(f'it has no column "{name}"; {suggest(name, task)} Write {{{{{name}}}}} for the text')
+            raise ValueError(
+                f'it has no column "{name}"; {suggest(name, task)}\nFor the text itself, write {{{found[0]}}}'
+            )
         return as_text(task[name]) if name in task else found[0]
 
     return [_FIELD.sub(filled, str(word)) for word in command]
