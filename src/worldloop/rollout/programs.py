@@ -120,7 +120,7 @@ def _turns(recorded: Sequence[Recorded], last: Step | None) -> tuple[Turn, ...]:
     for one in sorted(recorded, key=lambda one: -one.given.number):
         number, parent = one.given.number, one.matched.parent
         latest[number] = max([number, *(latest[child.given.number] for child in children.get(number, ()))])
-        children.setdefault(parent and parent.number, []).append(one)
+        children.setdefault(parent.number if parent else None, []).append(one)
     turns: list[Turn] = []
     waiting: list[tuple[int | None, Recorded]] = []
 
