@@ -26,14 +26,15 @@ def get_aisle(item: str) -> int:
     return look_up("aisle", item)
 
 
-assistant = Agent("Assistant", instructions="Answer with one number.", tools=[get_price, get_stock, get_aisle])
+tools = [get_price, get_stock, get_aisle]
+assistant = Agent("Assistant", instructions="Look it up.", tools=tools, tool_use_behavior="stop_on_first_tool")
 
 
 async def answer(client: AsyncOpenAI, task: dict[str, str]) -> str:
     settings = RunConfig(model=OpenAIResponsesModel("my-model", client), tracing_disabled=True)
     try:
-        return str((await Runner.run(assistant, task["question"], run_config=settings, max_turns=3)).final_output)
-    except AgentsException as error:  # The model called a tool that does not exist, or took too many turns.
+        return str((await Runner.run(assistant, task["question"], run_config=settings, max_turns=1)).final_output)
+    except AgentsException as error:  # The model called a tool that does not exist, or gave it wrong arguments.
         return f"No answer: {error}"
 
 

@@ -10,20 +10,20 @@ envs:
       function: agent.py:answer
       tasks: tasks.jsonl
       score: shop.py:check
-agent: {max_tokens: 32, temperature: 1.0}
+agent: {max_tokens: 28, temperature: 1.0}
 stages:
   - name: warm_start
     kind: sft
     envs: [{name: chats, options: {data: chats.jsonl}}]
-    steps: 12
+    steps: 10
     tasks_per_step: 6
     lr: 1e-3
     lr_schedule: cosine
   - kind: rl
-    algorithm: {name: grpo, entropy: 0.1, filter: spread}  # With no entropy bonus it soon calls one tool always.
-    steps: 20
+    algorithm: {name: grpo, advantage: "advantage.py:relative", filter: spread}
+    steps: 30
     tasks_per_step: 9
-    group_size: 8
-    lr: 4e-4
-    warmup: 2
+    group_size: 12
+    lr: 6e-4
+    lr_decay: 0.5
 evaluation: {episodes: 120, untrained: false, every: 0, controls: false}

@@ -1,7 +1,7 @@
 """Writes tasks.jsonl, and chats.jsonl for a warm start, into the working folder.
 
 Validation and test tasks are about items that training never sees. The chats call a tool at random, so they teach
-the form of a call and of an answer, and not which tool answers which question.
+the form of a call, and not which tool answers which question.
 """
 
 import json
@@ -39,8 +39,6 @@ for split, items in ITEMS.items():
                     {"role": "system", "content": assistant.instructions},
                     {"role": "user", "content": question},
                     {"role": "assistant", "content": "", "tool_calls": [call]},
-                    {"role": "tool", "content": str(look_up(guess, item))},
-                    {"role": "assistant", "content": str(look_up(guess, item))},
                 ]
                 chats.append({"messages": messages, "tools": TOOLS})
 for name, rows in (("tasks.jsonl", tasks), ("chats.jsonl", chats)):
