@@ -50,7 +50,7 @@ def import_logs(
             "--map",
             metavar="NAME=FIELD",
             help="For logs with one row per call: where to find run, order, tool and arguments (or action), "
-            "observation, state, task, instructions, tools or success. Such as tool=call.name.",
+            "observation, state, task, task_id, instructions, tools or success. Such as tool=call.name.",
         ),
     ] = None,
     replace: Annotated[
@@ -64,6 +64,20 @@ def import_logs(
     conversations: Annotated[
         bool, typer.Option("--conversations", help="Also keep the user's later messages and the agent's answers.")
     ] = False,
+    split_by: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FIELD|request|run",
+            help="Runs that share this stay in one split. By default the log's task id, or else the request.",
+        ),
+    ] = None,
+    test_share: Annotated[
+        float | None, typer.Option(help="The fraction of the tasks for the test split. By default about 0.1.")
+    ] = None,
+    tools: Annotated[
+        Path | None,
+        typer.Option(help="A JSON file of tool schemas. By default the log's own, or else inferred from the calls."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Turn agent logs into trajectories, without the reasoning and the keys."""
@@ -77,6 +91,9 @@ def import_logs(
         replace=_listed(replace),
         secret=os.environ.get(SECRET_VARIABLE),
         conversations=conversations,
+        split_by=split_by,
+        test_share=test_share,
+        tools=tools,
     )
     _print_skipped(report)
     for option in report.unmatched:
@@ -86,6 +103,7 @@ def import_logs(
         return
     output.print(f"{out}: {_counts({'trajectories': report.trajectories, 'turns': report.turns})}")
     output.print(f"formats: {_counts(report.formats)}\ndomains: {_counts(report.domains)}")
+    output.print(f"splits: {_counts(report.splits)}")
     changes = {"rows merged": report.merged, "keys masked": report.masked, "values replaced": report.replaced}
     output.print(_counts(changes))
 

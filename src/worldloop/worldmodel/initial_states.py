@@ -58,7 +58,9 @@ async def open_starts(settings: SimulatorSettings) -> AsyncIterator[Starts]:
 
 
 def tools_of(trajectory: Trajectory, fallback: Tools = ()) -> tuple[Mapping[str, Any], ...]:
-    """Returns a trajectory's tool schemas, or else `fallback`, or else the bare names of the tools that it called."""
+    """Returns the log's own tool schemas, or else `fallback`, the inferred ones, or the bare names of those called."""
+    if fallback and trajectory.tools_inferred:
+        return tuple(fallback)
     called = [{"name": name, "parameters": {"type": "object"}} for name in sorted(tools_called(trajectory))]
     return tuple(trajectory.tools or fallback or (Terminal.tools if trajectory.domain == "terminal" else called))
 

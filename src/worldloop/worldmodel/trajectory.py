@@ -84,6 +84,8 @@ class Trajectory:
         source: The log format or the environment that it came from.
         rubric: What the end state must be like, for a simulator's judge.
         remarks: Later messages between the user and the agent.
+        task_id: The log's name for the task, which its trials share.
+        tools_inferred: Whether `tools` were gathered from the whole import, since the run's log did not list them.
 
     Example:
         Trajectory("one", "text", (Transition("open the door", "It is locked."),), task="Leave the room.")
@@ -104,6 +106,8 @@ class Trajectory:
     source: str = ""
     rubric: str = ""
     remarks: tuple[Remark, ...] = ()
+    task_id: str = ""
+    tools_inferred: bool = False
 
     @property
     def own_split(self) -> Split:

@@ -105,7 +105,7 @@ def test_each_format_gives_the_same_run_without_its_reasoning(imported, name):
     [run], report = imported(LOGS[name])
     assert pairs(run) == [({"name": "bash", "arguments": LS}, "a.txt")]
     assert (run.source, run.domain, run.instructions, run.task) == (name, "swe", "Be brief.", "List the files.")
-    assert run.tools == (() if "swe_agent" in name else (SCHEMA,))
+    assert run.tools_inferred if "swe_agent" in name else run.tools == (SCHEMA,)
     assert "PONDER" not in repr(run) and not report.skipped
 
 

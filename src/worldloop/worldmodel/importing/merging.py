@@ -96,9 +96,15 @@ def _joined(parts: list[LoggedRun]) -> LoggedRun:
         task=next((piece.task for piece in pieces if piece.task), ""),
         instructions=next((piece.instructions for piece in pieces if piece.instructions), ""),
         tools=next((piece.tools for piece in pieces if piece.tools), ()),
+        task_id=next((piece.task_id for piece in pieces if piece.task_id), ""),
         success=next((piece.success for piece in reversed(pieces) if piece.success is not None), None),
     )
-    return LoggedRun(whole, tuple(reason for part in parts for reason in part.left_out))
+    return LoggedRun(
+        whole,
+        tuple(reason for part in parts for reason in part.left_out),
+        split_value=next((part.split_value for part in parts if part.split_value), ""),
+        opening=next((part.opening for part in parts if part.opening), ""),
+    )
 
 
 def with_unique_ids(trajectories: Iterable[Trajectory]) -> Iterator[Trajectory]:
@@ -106,7 +112,7 @@ def with_unique_ids(trajectories: Iterable[Trajectory]) -> Iterator[Trajectory]:
     with scratch_database() as database:
         database.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, uses INTEGER) WITHOUT ROWID")
         for trajectory in trajectories:
-            name = _own_id(trajectory) or _content_id(trajectory)
+            name = _own_id(trajectory) or content_id(trajectory)
             while (uses := database.execute(_COUNT_ID, [name]).fetchone()[0]) > 1:
                 name = f"{name}-{uses}"
             yield replace(trajectory, id=name)
@@ -117,7 +123,7 @@ def _own_id(trajectory: Trajectory) -> str:
     return path.name if path.root else trajectory.id
 
 
-def _content_id(trajectory: Trajectory) -> str:
+def content_id(trajectory: Trajectory) -> str:
     digest = hashlib.sha256(trajectory.task.encode())
     for turn in trajectory.turns:
         digest.update(f"\0{turn.action}\0{turn.observation}".encode())

@@ -43,12 +43,16 @@ class LoggedRun:
     """A trajectory that is not yet merged or scrubbed, and whose id may be empty.
 
     `left_out` has a reason for each thing that did not become a turn. Without `states_domain`, the domain is guessed.
+    `split_value` is what the field of `--split-by` holds. `opening` is the first request of a conversation that
+    began before this run.
     """
 
     trajectory: Trajectory
     left_out: tuple[str, ...] = ()
     link: Link | None = None
     states_domain: bool = False
+    split_value: str = ""
+    opening: str = ""
 
 
 @dataclass
@@ -56,13 +60,15 @@ class Report(Skips):
     """What an import wrote and skipped.
 
     `merged` counts rows that became part of another, `masked` keys, and `replaced` personal values. `unmatched` has
-    the mapped fields and the names to replace that were never found, which are often misspelt.
+    the mapped fields and the names to replace that were never found, which are often misspelt. `splits` counts
+    trajectories.
     """
 
     trajectories: int = 0
     turns: int = 0
     formats: Counter[str] = field(default_factory=Counter)
     domains: Counter[str] = field(default_factory=Counter)
+    splits: Counter[str] = field(default_factory=Counter)
     merged: int = 0
     masked: int = 0
     replaced: int = 0

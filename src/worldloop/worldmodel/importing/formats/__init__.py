@@ -1,6 +1,7 @@
 """The log formats. Each module has `matches(record)`, which looks at the content, and `read(record)`."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,9 @@ from pydantic import ValidationError
 
 from worldloop.records.json_files import Record, read_records
 from worldloop.records.skips import Unusable
-from worldloop.records.values import MAX_CHARACTERS, TOO_LARGE, find, first_fault
+from worldloop.records.values import MAX_CHARACTERS, TOO_LARGE, as_text, find, first_fault
 from worldloop.worldmodel.importing.formats import agentworld, atif, chat, mapped, openhands, own, swe_agent
+from worldloop.worldmodel.importing.formats.base import task_id_of
 from worldloop.worldmodel.importing.formats.chat import is_message
 from worldloop.worldmodel.importing.run import LoggedRun, Report
 
@@ -17,18 +19,28 @@ from worldloop.worldmodel.importing.run import LoggedRun, Report
 _FORMATS = (own, agentworld, atif, swe_agent, openhands, chat)
 
 
-def read_runs(path: Path, mapping: Mapping[str, str] | None, report: Report) -> Iterator[tuple[str, LoggedRun]]:
+def read_runs(
+    path: Path, mapping: Mapping[str, str] | None, split_field: str | None, report: Report
+) -> Iterator[tuple[str, LoggedRun]]:
     """Yields the run in each of a file's records, with its place."""
     for record in _gathered(read_records(path, report), mapping, report):
         for name, field in (mapping or {}).items():
             if (note := mapped.option(name, field)) in report.unmatched and find(record.value, field) is not None:
                 report.unmatched.remove(note)
         try:
-            yield record.where, _read(record.value, mapping, path)
+            yield record.where, _labelled(_read(record.value, mapping, path), record.value, split_field)
         except Unusable as problem:
             report.skip(record.where, problem.reason, problem.detail)
         except ValidationError as failure:
             report.skip(record.where, "a field is missing or of the wrong type", first_fault(failure))
+
+
+def _labelled(run: LoggedRun, value: Any, split_field: str | None) -> LoggedRun:
+    """Adds what decides the run's split. In a run that is a list of lines, the first line that has it counts."""
+    lines = value if isinstance(value, list) else [value]
+    task_id = run.trajectory.task_id or next(filter(None, map(task_id_of, lines)), "")
+    values = (as_text(find(line, split_field, f"attributes.{split_field}")) for line in lines if split_field)
+    return replace(run, trajectory=replace(run.trajectory, task_id=task_id), split_value=next(filter(None, values), ""))
 
 
 def _read(value: Any, mapping: Mapping[str, str] | None, path: Path) -> LoggedRun:

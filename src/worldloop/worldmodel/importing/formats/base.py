@@ -56,6 +56,11 @@ def id_of(record: Any) -> str:
     return session_of(record) or as_text(find(record, "instance_id", "id", "task_id"))
 
 
+def task_id_of(record: Any) -> str:
+    """Returns the id that a record shares with the other trials of its task."""
+    return as_text(find(record, "task_id", "instance_id", "metadata.task_id", "metadata.instance_id"))
+
+
 def verdict_of(record: Any) -> bool | None:
     return as_verdict(find(record, "success", "resolved", "report.resolved", "info.resolved", "reward"))
 

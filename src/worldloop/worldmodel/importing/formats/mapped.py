@@ -25,7 +25,7 @@ from worldloop.worldmodel.trajectory import Trajectory, Transition
 
 NAMES = (
     *("run", "order", "tool", "arguments", "action", "observation"),
-    *("state", "task", "instructions", "tools", "success"),
+    *("state", "task", "task_id", "instructions", "tools", "success"),
 )
 _NEEDED_IN_EACH_ROW = ("run", "order")
 
@@ -72,6 +72,7 @@ def read(record: Any, mapping: Mapping[str, str], file: Path) -> LoggedRun:
         tools=flat_tools(row.get("tools")),
         success=as_verdict(row.get("success")),
         source="mapped",
+        task_id=as_text(row.get("task_id")),
     )
     key = ascii(trajectory.id if "run" in row else file)
     return LoggedRun(trajectory, tuple(left_out), Link("part", key, _rank(row.get("order", 0))))

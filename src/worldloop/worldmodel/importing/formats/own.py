@@ -1,6 +1,7 @@
 """worldloop's own files: stored episodes, and trajectories."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, cast, get_args
 
 from pydantic import TypeAdapter
@@ -66,7 +67,9 @@ def read(record: Any) -> LoggedRun:
         raise Unusable("a format version that this release cannot read; upgrade worldloop")
     if "env" in record:
         return _from_episode(StoredEpisode.model_validate(record))
-    return LoggedRun(_TRAJECTORY.validate_python(record), states_domain=True)
+    stored = _TRAJECTORY.validate_python(record)
+    # A split that came from a hash is written down, since a pseudonym or a new id would change the hash.
+    return LoggedRun(replace(stored, split=stored.own_split), states_domain=True)
 
 
 def _from_episode(episode: StoredEpisode) -> LoggedRun:
