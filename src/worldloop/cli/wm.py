@@ -53,6 +53,10 @@ def import_logs(
             "observation, state, task, task_id, instructions, tools or success. Such as tool=call.name.",
         ),
     ] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD=VALUE", help="Read only the rows that have this value, or with != that lack it."),
+    ] = None,
     replace: Annotated[
         list[str] | None,
         typer.Option(
@@ -91,6 +95,7 @@ def import_logs(
         replace=_listed(replace),
         secret=os.environ.get(SECRET_VARIABLE),
         conversations=conversations,
+        where=where or (),
         split_by=split_by,
         test_share=test_share,
         tools=tools,
@@ -105,7 +110,7 @@ def import_logs(
     output.print(f"formats: {_counts(report.formats)}\ndomains: {_counts(report.domains)}")
     output.print(f"splits: {_counts(report.splits)}")
     changes = {"rows merged": report.merged, "keys masked": report.masked, "values replaced": report.replaced}
-    output.print(_counts(changes))
+    output.print(_counts(changes | ({"rows filtered out": report.filtered} if where else {})))
 
 
 @app.command()

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import PureWindowsPath
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -79,23 +80,28 @@ def _is_superseded(database: sqlite3.Connection, number: int, link: Link) -> boo
 
 def _parts(database: sqlite3.Connection, key: str) -> list[LoggedRun]:
     """Returns a run's rows in order, or none if together they are too large."""
-    parts, characters = [], 0
+    parts: dict[str | int, LoggedRun] = {}
+    characters = 0
     for (stored,) in database.execute("SELECT run FROM rows WHERE key = ? ORDER BY rank, number", [key]):
         if (characters := characters + len(stored)) > MAX_CHARACTERS:
             return []
-        parts.append(_load(stored))
-    return parts
+        part = _load(stored)
+        parts.setdefault((part.link and part.link.name) or len(parts), part)
+    return list(parts.values())
 
 
 def _joined(parts: list[LoggedRun]) -> LoggedRun:
-    """Joins a run's rows, with the first request, instructions and tools that any has, and the last verdict."""
+    """Joins a run's rows, with all their tools, the first request and instructions, and the last verdict."""
     pieces = [part.trajectory for part in parts]
+    tools: dict[str, Mapping[str, Any]] = {}
+    for tool in (tool for piece in pieces for tool in piece.tools):
+        tools.setdefault(tool["name"], tool)
     whole = replace(
         pieces[0],
         turns=tuple(turn for piece in pieces for turn in piece.turns),
         task=next((piece.task for piece in pieces if piece.task), ""),
         instructions=next((piece.instructions for piece in pieces if piece.instructions), ""),
-        tools=next((piece.tools for piece in pieces if piece.tools), ()),
+        tools=tuple(tools.values()),
         task_id=next((piece.task_id for piece in pieces if piece.task_id), ""),
         success=next((piece.success for piece in reversed(pieces) if piece.success is not None), None),
     )

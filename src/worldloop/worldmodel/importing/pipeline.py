@@ -11,8 +11,8 @@ from typing import Any, get_args
 
 from worldloop.errors import UsageError, suggest
 from worldloop.runs.folder import RunFolder
-from worldloop.worldmodel.importing.formats import read_runs
-from worldloop.worldmodel.importing.formats.mapped import check_mapping, option
+from worldloop.worldmodel.importing.formats import BINARY_READERS, Fields, read_runs
+from worldloop.worldmodel.importing.formats.mapped import Condition, check_mapping, option
 from worldloop.worldmodel.importing.merging import merged, scratch_database, with_unique_ids
 from worldloop.worldmodel.importing.privacy import Scrubber
 from worldloop.worldmodel.importing.run import LoggedRun, Report, guess_domain, in_domain
@@ -28,7 +28,7 @@ from worldloop.worldmodel.trajectory import (
 
 log = logging.getLogger(__name__)
 
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
+_SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj", *BINARY_READERS)
 
 
 def import_logs(
@@ -40,6 +40,7 @@ def import_logs(
     replace: Sequence[str] = (),
     secret: str | None = None,
     conversations: bool = False,
+    where: str | Sequence[str] = (),
     split_by: str | None = None,
     test_share: float | None = None,
     tools: str | Path | Sequence[Mapping[str, Any]] | None = None,
@@ -54,6 +55,7 @@ def import_logs(
         replace: The personal data to replace with pseudonyms: `email`, `phone`, or the names of fields.
         secret: Imports with the same secret get the same pseudonyms. By default they are new each time.
         conversations: Also keeps what the user and the agent say to each other after the first action.
+        where: Conditions such as `type=tool` or `status!=error`. Only the records that meet them are read.
         split_by: Runs that share this field's value share a split. It may also be `request` or `run`. By default it
             is the log's task id, or else the request.
         test_share: The fraction of the tasks to put in the test split. By default a hash picks about one in ten.
@@ -72,13 +74,16 @@ def import_logs(
         check_mapping(mapping)
     if test_share is not None and not 0 <= test_share < 1:
         raise UsageError(f"--test-share is {test_share}; give a fraction from 0 to below 1, such as 0.2")
+    conditions = [Condition.parse(text) for text in ([where] if isinstance(where, str) else where)]
     schemas = () if tools is None else given_tools(tools)
     files = log_files(map(Path, [paths] if isinstance(paths, str | Path) else paths), Path(out))
     report = Report(unmatched=[option(name, field) for name, field in (mapping or {}).items()])
+    report.unmatched += [condition.option for condition in conditions]
     scrubber = Scrubber(replace, secret, report)
 
     split_field = None if split_by in (BY_REQUEST, BY_RUN) else split_by
-    rows = chain.from_iterable(read_runs(file, mapping, split_field, report) for file in files)
+    fields = Fields(mapping or {}, conditions, split_field)
+    rows = chain.from_iterable(read_runs(file, fields, report) for file in files)
     runs = _usable(merged(rows, report), domain, conversations, report)
     if schemas:
         runs = _with_tools(runs, schemas)
@@ -199,4 +204,6 @@ def _why_nothing(report: Report) -> str:
         f"{skipped.places[0]}: {reason}" + (f" ({skipped.count:,} in all)" if skipped.count > 1 else "")
         for reason, skipped in report.skipped.items()
     ]
+    if report.filtered:
+        reasons.insert(0, f"--where left out {report.filtered:,} records")
     return "; ".join(reasons[:2]) or "the input is empty"

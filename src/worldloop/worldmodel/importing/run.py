@@ -28,14 +28,15 @@ _WEB_ACTION = re.compile(r"\s*(click|fill|select_option|scroll|goto|go_back|hove
 class Link:
     """How a row belongs with the others of its `key`, among which the lowest `rank` comes first.
 
-    A `part` is joined to them. Of `version`s, the first is kept. A `conversation` is dropped for any other that has
-    its key among the `earlier` ones.
+    A `part` is joined to them, unless an earlier one has its `name`. Of `version`s, the first is kept. A
+    `conversation` is dropped for any other that has its key among the `earlier` ones.
     """
 
     kind: Literal["part", "version", "conversation"]
     key: str
     rank: int | float | str = 0
     earlier: tuple[str, ...] = ()
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Report(Skips):
 
     `merged` counts rows that became part of another, `masked` keys, and `replaced` personal values. `unmatched` has
     the mapped fields and the names to replace that were never found, which are often misspelt. `splits` counts
-    trajectories.
+    trajectories, and `filtered` the records that `--where` left out.
     """
 
     trajectories: int = 0
@@ -70,6 +71,7 @@ class Report(Skips):
     domains: Counter[str] = field(default_factory=Counter)
     splits: Counter[str] = field(default_factory=Counter)
     merged: int = 0
+    filtered: int = 0
     masked: int = 0
     replaced: int = 0
     unmatched: list[str] = field(default_factory=list)

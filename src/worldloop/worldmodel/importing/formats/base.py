@@ -7,11 +7,18 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from worldloop.records.values import as_text, find, unpacked
+from worldloop.worldmodel.importing.formats.harness import (
+    NOT_THE_ENVIRONMENT,
+    is_harness_answer,
+    users_words,
+    without_reminders,
+)
 from worldloop.worldmodel.importing.run import NO_RESULT, ONLY_IMAGE
 from worldloop.worldmodel.trajectory import Remark, Trajectory, Transition
 
 _TEXT = ("text", "input_text", "output_text")
 _IMAGE = ("image", "image_url", "input_image", "computer_screenshot")
+_PARAMETERS = ("parameters", "input_schema", "inputSchema", "parameters_json_schema")
 _VERDICTS = {"true": True, "success": True, "yes": True, "false": False, "failure": False, "no": False}
 
 
@@ -24,6 +31,18 @@ def text_of(content: Any) -> str:
 
 def is_only_images(content: Any) -> bool:
     return _is_blocks(content) and not text_of(content) and any(block["type"] in _IMAGE for block in content)
+
+
+def observation_of(content: Any) -> tuple[str, str | None]:
+    """Returns what the environment wrote in a call's result, and the reason if the result cannot be a turn."""
+    text = without_reminders(text_of(content))
+    return text, ONLY_IMAGE if is_only_images(content) else NOT_THE_ENVIRONMENT if is_harness_answer(text) else None
+
+
+def objects_at(value: Any, *paths: str) -> list[dict[str, Any]]:
+    """Returns the objects in the list at the first of the paths that has a value."""
+    listed = unpacked(find(value, *paths))
+    return [item for item in listed if isinstance(item, dict)] if isinstance(listed, list) else []
 
 
 def _is_blocks(content: Any) -> bool:
@@ -40,7 +59,7 @@ def flat_tools(tools: Any) -> tuple[dict[str, Any], ...]:
         {
             "name": name,
             "description": as_text(find(schema, "description")),
-            "parameters": unpacked(find(schema, "parameters", "input_schema", "inputSchema")) or {},
+            "parameters": unpacked(find(schema, *_PARAMETERS)) or {},
         }
         for schema in schemas
         if isinstance(name := find(schema, "name"), str)
@@ -110,7 +129,7 @@ class Transcript:
 
     def user(self, text: str) -> None:
         """Adds a user's message. Those before the first action make up the request."""
-        if text:
+        if text := users_words(text):
             self._note("user", text)
             if self._calls:
                 self._remarks.append((len(self._calls), "user", text))
@@ -136,10 +155,10 @@ class Transcript:
             self._by_id[call_id] = call
 
     def result(self, call_id: str | None, content: Any) -> None:
-        text = text_of(content)
+        text, left_out = observation_of(content)
         self._note("result", call_id or "", text)
         if call := self._answered_by(call_id):
-            call.observation, call.left_out = text, ONLY_IMAGE if is_only_images(content) else None
+            call.observation, call.left_out = text, left_out
         else:
             self.leave_out("a result with no call")
 

@@ -19,6 +19,7 @@ from worldloop.worldmodel.importing.formats.base import (
     text_of,
     verdict_of,
 )
+from worldloop.worldmodel.importing.formats.harness import users_words
 from worldloop.worldmodel.importing.run import Link, LoggedRun, shell_call, tool_call, without_thought
 
 _BUILT_IN_CALLS = ("shell_call", "local_shell_call", "apply_patch_call", "computer_call")  # which the client runs
@@ -99,6 +100,7 @@ def _spoken(message: LoggedMessage) -> Iterator[Event]:
         yield from events
         if not any(isinstance(event, Called) for event in events):
             texts = [block if isinstance(block, str) else as_text(find(block, "text")) for block in blocks]
+            texts = list(map(users_words, texts)) if role == "user" else texts
             yield Said(role, "\n".join(filter(None, texts)) if blocks else text_of(message.content))
 
 
@@ -149,7 +151,8 @@ def matches(record: Any) -> bool:
     return any(map(is_message, _messages(record)))
 
 
-def read(record: Any) -> LoggedRun:
+def read(record: Any, source: str = "") -> LoggedRun:
+    """Reads a conversation. `source` names the format that it was taken from, if that is another."""
     request = _request(record)
     events = [event for message in _messages(record) for event in events_of(message)]
     if acts_in_fences(events):
@@ -176,7 +179,7 @@ def read(record: Any) -> LoggedRun:
         id=id_of(record),
         tools=flat_tools(find(request, "tools", "functions") or find(record, "tools", "response.tools")),
         success=verdict_of(record),
-        source=next((event.dialect for event in events if isinstance(event, Called)), ""),
+        source=source or next((event.dialect for event in events if isinstance(event, Called)), ""),
     )
     history = transcript.history
     link = Link("conversation", history[-1], earlier=tuple(history[:-1])) if history else None

@@ -1,20 +1,20 @@
 """Logs with one row per call, whose fields the user names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from worldloop.errors import UsageError, suggest
 from worldloop.records.skips import Unusable
 from worldloop.records.values import as_text, find
-from worldloop.worldmodel.importing.formats.base import as_verdict, flat_tools, is_only_images, text_of
+from worldloop.worldmodel.importing.formats.base import as_verdict, flat_tools, observation_of, text_of
 from worldloop.worldmodel.importing.run import (
     NO_RESULT,
-    ONLY_IMAGE,
     Link,
     LoggedRun,
     parse_call,
@@ -28,6 +28,35 @@ NAMES = (
     *("state", "task", "task_id", "instructions", "tools", "success"),
 )
 _NEEDED_IN_EACH_ROW = ("run", "order")
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A filter on rows: `field` must hold `value`, or with `equal` false must not."""
+
+    field: str
+    value: str
+    equal: bool
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        name, equals, value = text.partition("=")
+        if not equals or not (field := name.removesuffix("!").strip()):
+            raise UsageError(f'--where "{text}" is not of the form FIELD=VALUE or FIELD!=VALUE, such as type=tool')
+        return cls(field, value.strip(), not name.endswith("!"))
+
+    @property
+    def option(self) -> str:
+        return f"--where {self.field}{'=' if self.equal else '!='}{self.value}"
+
+    def holds(self, record: Any) -> bool:
+        return (as_text(find(record, self.field)) == self.value) == self.equal
+
+
+def is_kept(record: Any, conditions: Sequence[Condition]) -> bool:
+    """Whether a record meets every condition. Several values that one field should equal are alternatives."""
+    met = {condition.field for condition in conditions if condition.equal and condition.holds(record)}
+    return all(condition.field in met if condition.equal else condition.holds(record) for condition in conditions)
 
 
 def check_mapping(mapping: Mapping[str, str]) -> None:
@@ -59,14 +88,13 @@ def read(record: Any, mapping: Mapping[str, str], file: Path) -> LoggedRun:
     for name in _NEEDED_IN_EACH_ROW:
         if name in row and row[name] is None:
             raise Unusable(f'no field "{mapping[name]}"')
-    seen = row["observation"]
-    left_out = (
-        [f'{NO_RESULT} in "{mapping["observation"]}"'] if seen is None else [ONLY_IMAGE] if is_only_images(seen) else []
-    )
+    seen, reason = observation_of(row["observation"])
+    if row["observation"] is None:
+        reason = f'{NO_RESULT} in "{mapping["observation"]}"'
     trajectory = Trajectory(
         as_text(row.get("run")),
         "text",
-        () if left_out else (Transition(_action(row), text_of(seen), text_of(row.get("state"))),),
+        () if reason else (Transition(_action(row), seen, text_of(row.get("state"))),),
         task=text_of(row.get("task")),
         instructions=text_of(row.get("instructions")),
         tools=flat_tools(row.get("tools")),
@@ -75,7 +103,7 @@ def read(record: Any, mapping: Mapping[str, str], file: Path) -> LoggedRun:
         task_id=as_text(row.get("task_id")),
     )
     key = ascii(trajectory.id if "run" in row else file)
-    return LoggedRun(trajectory, tuple(left_out), Link("part", key, _rank(row.get("order", 0))))
+    return LoggedRun(trajectory, (reason,) if reason else (), Link("part", key, rank_of(row.get("order", 0))))
 
 
 def _action(row: Mapping[str, Any]) -> str:
@@ -85,7 +113,7 @@ def _action(row: Mapping[str, Any]) -> str:
     return tool_call(*call) if (call := parse_call(action)) else action
 
 
-def _rank(order: Any) -> int | float | str:
+def rank_of(order: Any) -> int | float | str:
     """Returns a sort key. Quoted numbers sort as numbers, and times in nanoseconds keep all 63 bits."""
     text = as_text(order)
     try:
