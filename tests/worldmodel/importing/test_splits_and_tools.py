@@ -51,6 +51,11 @@ def test_the_test_share_is_exact(imported, share, expected):
     assert Counter(run.split for run in runs) == report.splits == expected
 
 
+def test_a_task_id_is_the_same_however_its_number_is_written(imported):
+    runs, _ = imported(*(chat(repr(name), task=repr(name), task_id=name) for name in (7, 7.0, "7")))
+    assert [(run.task_id, run.split) for run in runs] == [("7", "train")] * 3
+
+
 def test_a_field_or_the_run_decides_the_split_on_request(imported):
     runs, _ = imported(*trials(5), split_by="user.id")
     assert len({(run.task[-1], run.split) for run in runs}) == len({run.split for run in runs}) == 3
@@ -102,7 +107,13 @@ def test_given_tools_go_to_every_run_and_a_missing_one_is_named(imported, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("[]", "holds no tool"), ('[{"title": "a"}]', 'needs a "name"'), ("[{", "not valid JSON")]
+    ("content", "message"),
+    [
+        ("[]", "holds no tool"),
+        ('[{"title": "a"}]', 'needs a "name"'),
+        ("[{", "not valid JSON"),
+        ('[{"name": "a", "parameters": {"type": "OBJECT"}}]', 'parameters.type of "a" is not JSON Schema'),
+    ],
 )
 def test_a_wrong_file_of_tools_is_refused(imported, tmp_path, content, message):
     (tmp_path / "tools.json").write_text(content)

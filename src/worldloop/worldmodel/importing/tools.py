@@ -41,11 +41,23 @@ def given_tools(tools: str | Path | Sequence[Mapping[str, Any]]) -> Schemas:
             found = flat_tools([tool])
             if not found or not isinstance(found[0]["parameters"], dict):
                 raise UsageError(f'{where}: a tool needs a "name", and an object as "parameters": {as_text(tool):.80}')
+            _check_parameters(found[0], where)
             if schemas.setdefault(found[0]["name"], found[0]) != found[0]:
                 raise UsageError(f'{where}: the tool "{found[0]["name"]}" has two different schemas; remove one')
     if not schemas:
         raise UsageError(f"{name} holds no tool schema")
     return tuple(schemas.values())
+
+
+def _check_parameters(tool: Mapping[str, Any], where: str) -> None:
+    from jsonschema import Draft7Validator, SchemaError, validators  # slow to import
+
+    draft = {"$schema": as_text(tool["parameters"].get("$schema"))}
+    try:
+        validators.validator_for(draft, Draft7Validator).check_schema(tool["parameters"])
+    except SchemaError as error:
+        place = ".".join(map(str, ["parameters", *error.absolute_path]))
+        raise UsageError(f'{where}: {place} of "{tool["name"]}" is not JSON Schema: {error.message:.120}') from None
 
 
 def calls_in(trajectory: Trajectory) -> list[tuple[str, Any]]:

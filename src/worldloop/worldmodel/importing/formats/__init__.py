@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from worldloop.records.binary_files import parquet_records
 from worldloop.records.json_files import Record, read_records
 from worldloop.records.skips import Unusable
-from worldloop.records.values import MAX_CHARACTERS, TOO_LARGE, as_text, find, first_fault
+from worldloop.records.values import MAX_CHARACTERS, TOO_LARGE, find, first_fault
 from worldloop.worldmodel.importing.formats import (
     agentworld,
     atif,
@@ -30,7 +30,7 @@ from worldloop.worldmodel.importing.formats import (
     tau2,
     trace_exports,
 )
-from worldloop.worldmodel.importing.formats.base import task_id_of
+from worldloop.worldmodel.importing.formats.base import as_id, task_id_of
 from worldloop.worldmodel.importing.run import LoggedRun, Report
 
 BINARY_READERS = {".parquet": parquet_records, ".eval": inspect_ai.archive_records}
@@ -129,5 +129,5 @@ def _labelled(run: LoggedRun, value: Any, split_field: str | None) -> LoggedRun:
     """Adds what decides the run's split. In a run that is a list of lines, the first line that has it counts."""
     lines = value if isinstance(value, list) else [value]
     task_id = run.trajectory.task_id or next(filter(None, map(task_id_of, lines)), "")
-    values = (as_text(find(line, split_field, f"attributes.{split_field}")) for line in lines if split_field)
+    values = (as_id(find(line, split_field, f"attributes.{split_field}")) for line in lines if split_field)
     return replace(run, trajectory=replace(run.trajectory, task_id=task_id), split_value=next(filter(None, values), ""))

@@ -75,9 +75,14 @@ def id_of(record: Any) -> str:
     return session_of(record) or as_text(find(record, "instance_id", "id", "task_id"))
 
 
+def as_id(value: Any) -> str:
+    """Returns an id as text. A table with gaps in a column writes 7 as 7.0, which is the same id."""
+    return as_text(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def task_id_of(record: Any) -> str:
     """Returns the id that a record shares with the other trials of its task."""
-    return as_text(find(record, "task_id", "instance_id", "metadata.task_id", "metadata.instance_id"))
+    return as_id(find(record, "task_id", "instance_id", "metadata.task_id", "metadata.instance_id"))
 
 
 def verdict_of(record: Any) -> bool | None:

@@ -12,7 +12,7 @@ from worldloop.records.messages import LogModel
 from worldloop.records.skips import Skips
 from worldloop.records.values import as_text, find
 from worldloop.worldmodel.importing.formats import chat
-from worldloop.worldmodel.importing.formats.base import as_verdict, objects_at
+from worldloop.worldmodel.importing.formats.base import as_id, as_verdict, objects_at
 from worldloop.worldmodel.importing.formats.harness import NOT_THE_ENVIRONMENT
 from worldloop.worldmodel.importing.run import NO_RESULT, LoggedRun
 
@@ -22,7 +22,7 @@ _ATTACHMENT = "attachment://"
 
 
 class Sample(LogModel):
-    id: str
+    id: str | int
     epoch: int
     messages: list[dict[str, Any]]
     attachments: dict[str, str] | None = None
@@ -63,7 +63,7 @@ def read(record: Any) -> LoggedRun:
     left_out = list(run.left_out)
     for _ in range(min(len(sample.messages) - len(answered), left_out.count(NO_RESULT))):
         left_out[left_out.index(NO_RESULT)] = NOT_THE_ENVIRONMENT
-    task_id = "/".join(filter(None, [as_text(find(record, "eval.task")), sample.id]))
+    task_id = "/".join(filter(None, [as_text(find(record, "eval.task")), as_id(sample.id)]))
     details = replace(run.trajectory, id=f"{task_id}/{sample.epoch}", task_id=task_id, success=_verdict(sample))
     return LoggedRun(details, tuple(left_out))
 

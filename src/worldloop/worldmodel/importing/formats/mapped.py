@@ -12,7 +12,7 @@ from typing import Any, Self
 from worldloop.errors import UsageError, suggest
 from worldloop.records.skips import Unusable
 from worldloop.records.values import as_text, find
-from worldloop.worldmodel.importing.formats.base import as_verdict, flat_tools, observation_of, text_of
+from worldloop.worldmodel.importing.formats.base import as_id, as_verdict, flat_tools, observation_of, text_of
 from worldloop.worldmodel.importing.run import (
     NO_RESULT,
     Link,
@@ -100,7 +100,7 @@ def read(record: Any, mapping: Mapping[str, str], file: Path) -> LoggedRun:
         tools=flat_tools(row.get("tools")),
         success=as_verdict(row.get("success")),
         source="mapped",
-        task_id=as_text(row.get("task_id")),
+        task_id=as_id(row.get("task_id")),
     )
     key = ascii(trajectory.id if "run" in row else file)
     return LoggedRun(trajectory, (reason,) if reason else (), Link("part", key, rank_of(row.get("order", 0))))

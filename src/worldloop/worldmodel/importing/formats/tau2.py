@@ -7,12 +7,11 @@ from typing import Any
 from worldloop.records.messages import LogModel
 from worldloop.records.values import find
 from worldloop.worldmodel.importing.formats import chat
-from worldloop.worldmodel.importing.formats.base import objects_at
+from worldloop.worldmodel.importing.formats.base import objects_at, task_id_of
 from worldloop.worldmodel.importing.run import LoggedRun
 
 
 class Simulation(LogModel):
-    task_id: str
     messages: list[dict[str, Any]]
 
 
@@ -41,7 +40,7 @@ def read(record: Any) -> LoggedRun:
         "messages": [_as_chat(message) for message in messages if message.get("requestor") != "user"],
     }
     run = chat.read(conversation, source="tau2")
-    task_id = "/".join(filter(None, [str(find(record, "environment_info.domain_name") or ""), simulation.task_id]))
+    task_id = "/".join(filter(None, [str(find(record, "environment_info.domain_name") or ""), task_id_of(record)]))
     return replace(run, trajectory=replace(run.trajectory, task_id=task_id), link=None)
 
 
