@@ -157,6 +157,9 @@ def bench(
     turns: Annotated[int, typer.Option(help="The most rows to make of one held-out trajectory.")] = 5,
     limit: Annotated[int | None, typer.Option(help="Score only this many trajectories.")] = None,
     as_json: AsJson = False,
+    grounding: Annotated[
+        int | None, typer.Option(metavar="TOKENS", help="Show it the logged turns that bear on each call.")
+    ] = None,
 ) -> None:
     """Score a world model. Run it again to resume."""
     from worldloop.cli.display import Display
@@ -166,6 +169,7 @@ def bench(
         "model": _source("--model", model, base_url=base_url, **assignments(served)),
         "judge": _source("--judge", judge, base_url=judge_base_url, prompts=judge_prompts, **assignments(judge_served)),
         **dict(drift=drift, temperature=temperature, max_tokens=max_tokens, turns=turns, limit=limit),  # noqa: C408
+        "grounding": grounding,
     }
     with results_only(as_json), Display() as display:
         summary = bench(data, out, validate(BenchSettings, given, lambda _: "wm bench"), watcher=display)
@@ -178,6 +182,38 @@ def bench(
         output.print(f"Report: {out / 'report.html'}")
     else:
         output.print(f"{summary['benchmark']}: {summary['rows']} rows. Give --model to score a world model on them.")
+
+
+@app.command()
+def trust(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Logs, or a file that `wm import` wrote.")],
+    out: Annotated[Path, typer.Option(help="A folder for the trajectories, the scores and the report.")],
+    model: Annotated[str, typer.Option(help="The world model, which gets the calls that are not replayed.")] = "replay",
+    base_url: BaseUrl = None,
+    served: Api = None,
+    drift: Annotated[int, typer.Option(metavar="DEPTH", help="Turns that are played on its own history.")] = 10,
+    max_tokens: Annotated[int, typer.Option(help="In one prediction.")] = 2048,
+    limit: Annotated[int | None, typer.Option(help="Score only this many trajectories.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """From logs to a page that says, for each tool, how far to trust a simulator of them."""
+    from worldloop.cli.display import Display
+    from worldloop.worldmodel import BenchSettings, bench
+    from worldloop.worldmodel.importing.pipeline import import_logs
+    from worldloop.worldmodel.simulator import GROUNDING_TOKENS, trained_style
+
+    source = model_source(model, base_url, served)
+    given = {"model": source, "drift": drift, "max_tokens": max_tokens, "limit": limit, "turns": 10**6, "replay": True}
+    given |= {"temperature": 0.0, "grounding": trained_style(source, GROUNDING_TOKENS).grounding}
+    settings = validate(BenchSettings, given, lambda _: "wm trust")
+    _print_skipped(import_logs(files, trajectories := out / "trajectories.jsonl"))
+    with results_only(as_json), Display() as display:
+        summary = bench([trajectories], out / "bench", settings, watcher=display)
+    if as_json:
+        print(json.dumps(summary))
+    else:
+        _print_tools(summary)
+        output.print(f"Trajectories: {trajectories}\nReport: {out / 'bench' / 'report.html'}")
 
 
 @app.command()
@@ -195,6 +231,7 @@ def serve(
     max_clients: Annotated[int, typer.Option(help="Sessions at once, for each of the two protocols.")] = 64,
     max_request_bytes: Annotated[int, typer.Option(help="In one request or message.")] = 2**20,
     idle_seconds: Annotated[float, typer.Option(help="A session that is silent for this long is closed.")] = 1800,
+    record: Annotated[str | None, typer.Option(metavar="FILE", help="Add each session to it, as a trajectory.")] = None,
 ) -> None:
     """Serve a world model, as an MCP server and as an OpenEnv server."""
     from worldloop.worldmodel import ServeSettings, serve
@@ -203,6 +240,7 @@ def serve(
         errors.print(f"MCP: {address}/mcp\nOpenEnv: {address}\nCtrl-C stops it.")
 
     given = {"model": model_source(model, base_url, served), "options": assignments(option), "stdio": stdio}
+    given |= {"record": record}
     given |= {"host": host, "port": port, "max_clients": max_clients, "max_request_bytes": max_request_bytes}
     with stoppable(resumes=False):
         serve(validate(ServeSettings, given | {"idle_seconds": idle_seconds}, lambda _: "wm serve"), on_ready=announce)
@@ -310,6 +348,22 @@ def _print_summary(summary: Mapping[str, Any]) -> None:
                 for row in summary["drift"]
             ],
         )
+
+
+def _print_tools(summary: Mapping[str, Any]) -> None:
+    names = ("replay_coverage", "new_call_exact", "simulator_exact", "own_history_exact")
+    parts = [*summary["tools"].items(), ("all", summary["overall"])]
+    rows = [
+        [
+            tool,
+            str(part["rows"]),
+            *(f"{part['measures'][n]['mean']:.2f}" if n in part["measures"] else "-" for n in names),
+        ]
+        for tool, part in parts
+    ]
+    print_table(
+        ["tool", "held-out calls", "replayed", "right, new calls", "right, all calls", "right, own history"], rows
+    )
 
 
 def _rubric_cells(rubric: Mapping[str, Any]) -> list[str]:

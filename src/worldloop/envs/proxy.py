@@ -63,7 +63,7 @@ class Wrapper(EnvProxy):
 
 @asynccontextmanager
 async def prepare_inner(
-    name: str, options: Mapping[str, Any], folder: Path | None, wrap: Callable[[EnvHandle], Wrapper]
+    name: str, options: Mapping[str, Any], folder: Path | None, wrap: Callable[[EnvHandle], Env]
 ) -> AsyncIterator[Maker]:
     """Prepares the environment inside a wrapper, and yields a maker of wrapped instances."""
     spec, found = EnvSpec(name, options, timeout=_OUTER_DEADLINE_ONLY), env_class(name, options)

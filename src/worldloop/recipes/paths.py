@@ -9,7 +9,7 @@ from typing import Any
 from worldloop.envs.loading import anchor
 from worldloop.recipes.schema import NANO, Recipe
 
-_NOT_FOLDERS = (NANO, "self", "expert", "random")
+_NOT_FOLDERS = (NANO, "self", "expert", "random", "replay")
 PATH_OPTIONS = {
     "svg": ("folder",),
     "dataset": ("data", "validation", "test", "image_folder"),
@@ -21,10 +21,10 @@ PATH_OPTIONS = {
     "web": ("tasks",),
     "logs": ("data",),
     "next_observation": ("data",),
-    "simulator": ("data", "rule"),
+    "simulator": ("data", "logs", "rule"),
 }
 # Each with the environment that it plays by default.
-_WRAPPERS = {"simulator": None, "perturbed": "mcp", "simulated_user": "simulator"}
+_WRAPPERS = {"simulator": None, "perturbed": "mcp", "simulated_user": "simulator", "program": None}
 
 
 def anchored(recipe: Recipe, folders: Sequence[Path]) -> Recipe:
@@ -85,6 +85,8 @@ def _anchored_env(name: str, options: dict[str, Any], folders: Sequence[Path]) -
         # It runs in the first of the folders that has a file which it names.
         named = (base for base in folders for word in map(Path, map(str, command)) if _is_file_in(base, word))
         options["folder"] = str(next(named, Path.cwd()).resolve())
+    if name == "program" and isinstance(options.get("simulator"), dict):
+        _anchored_env("simulator", options["simulator"], folders)
     if name == "svg" and isinstance(options.get("scorers"), dict):
         options["scorers"] = {anchor(scorer, folders): weight for scorer, weight in options["scorers"].items()}
     return anchor(name, folders)

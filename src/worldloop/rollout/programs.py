@@ -73,7 +73,7 @@ async def run_program(
         turns,
         Ending.FAILED if error else session.limit or Ending.TERMINATED,
         bool(last and last.success),
-        program.task_key(),
+        await handle.task_key(),
         task.group,
         rules,
         last.observation if last else Observation(),
@@ -82,7 +82,7 @@ async def run_program(
         tools=tuple({tool["name"]: tool for one in session.recorded for tool in one.tools}.values()),
         domain=program.domain,
         rules=rules,
-        metric="reward" if last and last.measures else SUCCESS,
+        metric="reward" if last and "reward" in last.measures else SUCCESS,
         reference=program.reference,
         max_turns=handle.max_turns,
     )

@@ -16,6 +16,7 @@ from worldloop.errors import UsageError
 from worldloop.runs.folder import RunFolder
 from worldloop.worldmodel.domains import DOMAINS, strings_in
 from worldloop.worldmodel.filters import filtered
+from worldloop.worldmodel.grounding import LoggedTurns
 from worldloop.worldmodel.settings import TaskSettings
 from worldloop.worldmodel.trajectory import Trajectory, located_trajectories, trajectory_at
 
@@ -69,6 +70,10 @@ class Corpus:
         if trajectory is None or index >= max(len(trajectory.turns), 1):
             raise UsageError(f"{self.path} has changed since the job began; run it again")
         return trajectory, index
+
+    @cached_property
+    def logs(self) -> LoggedTurns | None:
+        return LoggedTurns.of_file(self.path) if self.settings.grounding else None
 
     @cached_property
     def nearest(self) -> "NearestTurn":

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Protocol, cast
 
 from worldloop.episode import Message, Observation
 from worldloop.reasoning.strategies import INSTRUCTION_LABEL, LABEL
@@ -18,6 +18,10 @@ INSTRUCTION_TITLE = "Simulation instruction"
 _OUTCOME = re.compile(
     r"\n?\*\*Outcome:\*\* (running|invalid|ended|solved), reward (-?\d{1,20}(?:\.\d+)?(?:e[+-]\d\d)?)\Z"
 )
+
+
+class Logs(Protocol):
+    def context(self, action: str, tokens: int, without_task: str | None = None) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -67,8 +71,11 @@ def vocabulary(text: str) -> set[str]:
     return {word for string in strings_in(text) for word in re.findall(r"[^\W\d]\w{2,}", string.lower())}
 
 
-def ask(trajectory: Trajectory, index: int, style: Style, template: int = 0) -> Question:
-    """Returns the question about turn `index`, counted from 0."""
+def ask(trajectory: Trajectory, index: int, style: Style, template: int = 0, logs: Logs | None = None) -> Question:
+    """Returns the question about turn `index`, counted from 0.
+
+    A logged training turn's question leaves out what the `logs` have from its own task, which would give it away.
+    """
     first = 0 if style.history is None else max(index - style.history, 0)
     turns = list(trajectory.turns[first : index + 1])
     before = trajectory.turns[index - 1].observation if index else trajectory.initial_state
@@ -77,10 +84,13 @@ def ask(trajectory: Trajectory, index: int, style: Style, template: int = 0) -> 
         turns[0] = replace(turns[0], state=turns[0].state or state)
     domain = DOMAINS[trajectory.domain]
     prompts = [action_message(number, turn, domain) for number, turn in enumerate(turns, start=1)]
+    own_task = trajectory.task_name if trajectory.own_split == "train" and turns[-1].source is None else None
+    logged = logs.context(turns[-1].action, style.grounding, own_task) if logs else ""
+    last = f"{prompts[-1]}\n{prompt('worldmodel', 'ask')}" if style.tags else prompts[-1]
     return Question(
         domain,
         system_prompt(trajectory, style, template),
-        (*prompts[:-1], f"{prompts[-1]}\n{prompt('worldmodel', 'ask')}" if style.tags else prompts[-1]),
+        (*prompts[:-1], f"{logged}\n\n{last}" if logged else last),
         tuple(observation_message(shown(turn, style)) for turn in turns[:-1]),
         prompts[-1],
         tuple(turn.action for turn in turns),

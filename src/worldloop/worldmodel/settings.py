@@ -19,6 +19,8 @@ class Style(Section):
     """Each observation ends with its reward and status, so that a simulator can predict them. It needs a recording."""
     tags: bool = True
     """Ask for the prediction inside tags. Turn it off for a model that has had only `cpt`, which teaches none."""
+    grounding: Whole = 0
+    """Show the logged turns that bear on the call, in up to this many tokens. They come from the training split."""
 
 
 class JudgeSettings(ModelSource):
@@ -51,7 +53,7 @@ class SimulatorSettings(Section):
     """The options of `simulator`, and of `wm serve`."""
 
     model: ModelSource | None = None
-    """The world model. By default, the one that the recipe's `world_model` trains."""
+    """The world model. By default, the one that the recipe's `world_model` trains. `replay` only repeats the logs."""
     env: str | None = None
     """Take tasks from this real environment's `reset`. Its `step` is never called."""
     env_options: dict[str, Any] = {}
@@ -60,6 +62,14 @@ class SimulatorSettings(Section):
     """Refuse any action that is not in that environment's `actions`, so that an agent cannot win with nonsense."""
     data: str | None = None
     """Or take tasks, tools and initial states from this file of trajectories."""
+    logs: str | None = None
+    """The trajectories whose training split is replayed, and shown to the world model. By default, `data`."""
+    replay: bool = True
+    """Answer a call from the logs, where they have an answer that still holds."""
+    read_only: list[str] = []
+    """Tools that change nothing, besides those whose names begin with a verb such as `get` or `search`."""
+    grounding: Whole | None = None
+    """Tokens of logged turns in a prompt. By default as in `style` or in the world model's run, or else 2,000."""
     task: str | None = None
     """Or play this one task."""
     initial_state: str = ""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
@@ -22,11 +22,16 @@ from worldloop.recipes.sources import ModelSource
 from worldloop.recipes.validation import validate
 from worldloop.runs.folder import RunFolder
 from worldloop.worldmodel.domains import DOMAINS, as_json
+from worldloop.worldmodel.grounding import LoggedTurns
 from worldloop.worldmodel.initial_states import Start, Starts, open_starts
 from worldloop.worldmodel.judge import Judge, open_judge
 from worldloop.worldmodel.prompting import ask, read_outcome
 from worldloop.worldmodel.settings import SimulatorSettings, Style
 from worldloop.worldmodel.trajectory import Transition
+
+REPLAY = "replay"
+GROUNDING_TOKENS = 2000
+UNKNOWN_CALL = "the logs have no answer to this call that still holds, and `replay` predicts nothing"
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,11 @@ class SimulatedWorld:
 
     settings: SimulatorSettings
     starts: Starts
-    model: Model
+    model: Model | None
     style: Style
     rule: Callable[..., Any] | None
     judge: Judge | None
+    logs: LoggedTurns | None = None
 
 
 @asynccontextmanager
@@ -50,7 +56,10 @@ async def open_world(
         if folder is None or not RunFolder(folder).world_model.exists():
             raise UsageError("it needs a world model; give it the option model=NAME, or the recipe a `world_model`")
         source = ModelSource(name=str(RunFolder(folder).world_model))
-    style = settings.style or trained_style(source)
+    style, logged = settings.style or trained_style(source, GROUNDING_TOKENS), settings.logs or settings.data
+    style = style if settings.grounding is None else style.model_copy(update={"grounding": settings.grounding})
+    if is_replay(source) and not (logged and settings.replay):
+        raise UsageError("the world model replay repeats logged results; give it the option data=FILE, or logs=FILE")
     if needs_reward and not (style.outcomes or settings.rule or settings.judge):
         raise UsageError(
             "nothing would reward the agent; give the simulator a rule or a rubric, "
@@ -59,15 +68,21 @@ async def open_world(
     rule = import_named(settings.rule, "function", inspect.isfunction) if settings.rule else None
     async with (
         open_starts(settings) as starts,
-        open_model(source, folder) as model,
+        nullcontext() if is_replay(source) else open_model(source, folder) as model,
         open_judge(settings.judge, folder) as judge,
     ):
-        yield SimulatedWorld(settings, starts, model, style, rule, judge)
+        uses_logs = logged and (settings.replay or style.grounding)
+        logs = LoggedTurns.of_file(Path(str(logged)).expanduser(), settings.read_only) if uses_logs else None
+        yield SimulatedWorld(settings, starts, model, style, rule, judge, logs)
 
 
-def trained_style(source: ModelSource) -> Style:
-    """Returns the prompt style that a world model's run was trained with."""
-    options = trained_options(source)
+def is_replay(source: ModelSource) -> bool:
+    return source.name == REPLAY and not source.base_url and not Path(REPLAY).is_dir()
+
+
+def trained_style(source: ModelSource, grounding: int = 0) -> Style:
+    """Returns the prompt style that a world model's run was trained with. Any other model gets `grounding`."""
+    options = trained_options(source) if run_of(source) else {"grounding": grounding}
     return Style(**{key: options[key] for key in Style.model_fields if key in options})  # type: ignore[arg-type]
 
 
@@ -116,7 +131,14 @@ class Simulation:
         own = {int(turn): words for turn, words in settings.turn_instructions.items()}.get(len(trajectory.turns) + 1)
         told = " ".join(" ".join(filter(None, [fault, own, instruction])).split())
         formatted = DOMAINS[trajectory.domain].format_action(call.action if call else action)
-        return await self._predict(Transition(formatted, "", instruction=told))
+        model, logs, is_instructed = self.world.model, self.world.logs, bool(told or trajectory.instruction)
+        if logs and settings.replay and not is_instructed and (logged := logs.replay(trajectory, formatted)):
+            return replace(logged, source="replayed")
+        if model is None:
+            if is_instructed:
+                raise ModelError("the world model replay cannot follow an instruction or show a fault; name a model")
+            return Transition(formatted, error_text(UNKNOWN_CALL), reward=0.0, source="unknown")
+        return await self._predict(model, Transition(formatted, "", instruction=told, source="predicted"))
 
     def _call_in(self, action: str) -> ToolCall | None:
         """Returns the action's tool call. One that breaks its schema is refused, so that nonsense cannot win."""
@@ -126,11 +148,11 @@ class Simulation:
         is_call = self.start.strategy == "tool_call" or domain != "swe" or from_action(action).name
         return read_tool_call(action, tools) if is_call else None
 
-    async def _predict(self, asked: Transition) -> Transition:
+    async def _predict(self, model: Model, asked: Transition) -> Transition:
         world, turns = self.world, self.trajectory.turns
-        question = ask(replace(self.trajectory, turns=(*turns, asked)), len(turns), world.style)
+        question = ask(replace(self.trajectory, turns=(*turns, asked)), len(turns), world.style, logs=world.logs)
         sampling = Sampling(world.settings.max_tokens, world.settings.temperature)
-        reply = await world.model.generate(Request(question.messages, sampling, derive_seed(self._seed, len(turns))))
+        reply = await model.generate(Request(question.messages, sampling, derive_seed(self._seed, len(turns))))
         if reply.cut:
             raise ModelError(
                 f"the world model's prediction was truncated at {sampling.max_tokens} tokens; raise max_tokens"
@@ -139,7 +161,11 @@ class Simulation:
         turn = read_outcome(asked.action, prediction) if world.style.outcomes else Transition(asked.action, prediction)
         if turn is None:
             raise ModelError(f"the world model's prediction has no outcome: {prediction[-80:]!r}")
-        return replace(turn, instruction=asked.instruction)
+        return replace(turn, instruction=asked.instruction, source=asked.source)
+
+
+Keep = Callable[[Simulation | None], None]
+"""Is given each session of a server once it has ended."""
 
 
 class Simulator(Env):
@@ -181,7 +207,9 @@ class Simulator(Env):
         last = len(simulation.trajectory.turns) == (self.settings.max_steps or (self.max_turns if self.judge else None))
         over = finishing or last or turn.status in ("ended", "solved")
         step = Step(Observation(turn.observation), terminated=over, valid=turn.status != "invalid", measures=measures)
-        step = replace(step, instruction=turn.instruction)
+        step = replace(step, instruction=turn.instruction, info={"source": turn.source} if turn.source else {})
+        if turn.source and self.world.logs:
+            step = replace(step, measures={**measures, "replayed": float(turn.source == "replayed")})
         if not (self.rule or self.judge):
             return replace(step, reward=turn.reward or 0.0, success=turn.status == "solved")
         reward = await self._final_reward(over)

@@ -38,7 +38,7 @@ class _OnCorpus(Env):
     def _question(self) -> Question:
         """Returns the current question. Training draws a system prompt for each trajectory; tests get the first."""
         template = derive_seed(self.trajectory.id) if self.trajectory.own_split == "train" else 0
-        return ask(self.trajectory, self.index, self.settings, template)
+        return ask(self.trajectory, self.index, self.settings, template, self.corpus.logs)
 
 
 class NextObservation(_OnCorpus):
@@ -102,7 +102,7 @@ class Replay(_OnCorpus):
     @classmethod
     @asynccontextmanager
     async def prepare(cls, options: Mapping[str, Any], folder: Path | None) -> AsyncIterator[Callable[[], Env]]:
-        corpus = _open_corpus({**options, "history": None}, folder, whole=True)
+        corpus = _open_corpus({**options, "history": None, "grounding": 0}, folder, whole=True)
         yield lambda: cls(corpus)
 
     def reset(self, seed: int) -> Observation:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -34,6 +34,7 @@ class Transition:
         reward: The step's reward. Only a recording has it.
         status: `running`, `invalid`, `ended` or `solved`. Only a recording has it.
         instruction: Tells a world model how to treat this turn.
+        source: In a simulator, whether the observation was `replayed` from the logs or `predicted`, or is `unknown`.
 
     Example:
         Transition('{"name": "get_order", "arguments": {"id": 7}}', '{"status": "shipped"}')
@@ -45,6 +46,7 @@ class Transition:
     reward: float | None = None
     status: Status | None = None
     instruction: str = ""
+    source: Literal["replayed", "predicted", "unknown"] | None = None
 
     @classmethod
     def of(cls, action: str, step: Step) -> Self:
@@ -104,6 +106,15 @@ class Trajectory:
     source: str = ""
     rubric: str = ""
     remarks: tuple[Remark, ...] = ()
+
+    def up_to(self, index: int) -> Self:
+        """The trajectory before its turn `index`."""
+        return replace(self, turns=self.turns[:index])
+
+    @property
+    def task_name(self) -> str:
+        """What all runs of one task share."""
+        return self.task or self.id
 
     @property
     def own_split(self) -> Split:

@@ -9,7 +9,8 @@ import shutil
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,8 +18,11 @@ from typing import Any
 
 from worldloop.envs.base import MAX_REWARD, Env, Maker, as_number
 from worldloop.envs.options import read_options
+from worldloop.envs.pool import EnvHandle
 from worldloop.envs.program.processes import Crashed, Launcher
 from worldloop.envs.program.tasks import Options, ProgramTasks, command_for, read_tasks
+from worldloop.envs.program.tools import ToolServer, ToolSession
+from worldloop.envs.proxy import prepare_inner
 from worldloop.envs.sandbox import Limits, confined, require_sandbox
 from worldloop.episode import Observation, Reference, Step
 from worldloop.errors import EnvError, RunError, UsageError, locate
@@ -36,11 +40,13 @@ class Access:
     port: int
     socket_file: Path
     key: str
+    mcp_url: str | None = None
 
     @property
     def variables(self) -> dict[str, str]:
         address = f"http://127.0.0.1:{self.port}"
         urls = {"OPENAI_BASE_URL": f"{address}/v1", "ANTHROPIC_BASE_URL": address}  # Anthropic's SDK adds /v1.
+        urls |= {"WORLDLOOP_MCP_URL": self.mcp_url} if self.mcp_url else {}
         return urls | dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), self.key)
 
 
@@ -60,9 +66,9 @@ class Program(Env):
     strategy = "raw"
     domain = "mcp"
 
-    def __init__(self, options: Options, tasks: ProgramTasks, start: Start, score: Callable[..., Any] | None) -> None:
-        self.options, self._tasks, self._start, self._score = options, tasks, start, score
-        self.most_instances, self.content_digest = options.concurrency, tasks.content_digest
+    def __init__(self, options: Options, start: Start) -> None:
+        self.options, self._start, self.most_instances = options, start, options.concurrency
+        self.task = "{}"
 
     @classmethod
     @asynccontextmanager
@@ -72,20 +78,15 @@ class Program(Env):
         score = _function(str(chosen.score), "score", "task", "output") if has_score else None
         async with AsyncExitStack() as stack:
             (scratch := Path(stack.enter_context(TemporaryDirectory(prefix="worldloop-")))).chmod(0o755)
-            tasks = read_tasks(chosen, scratch)
             start = await stack.enter_async_context(
                 _functions(chosen) if chosen.function else _commands(chosen, scratch)
             )
-            yield lambda: cls(chosen, tasks, start, score)
-
-    def reset(self, seed: int) -> Observation:
-        self._row = seed % len(self._tasks.rows)
-        task = json.loads(self._tasks.rows[self._row])
-        answer, category = (None if task.get(name) is None else as_text(task[name]) for name in ("answer", "category"))
-        self.reference = Reference(
-            answer or "", category=category, fields=task, checked=self.options.score != _NO_SCORE
-        )
-        return Observation(self._tasks.rows[self._row])
+            if chosen.tool_env:
+                server = await stack.enter_async_context(ToolServer.open())
+                wrap = partial(_WithTools, chosen, start, server)
+                yield await stack.enter_async_context(prepare_inner(*chosen.tool_env, folder, wrap))
+            else:
+                yield partial(_OnTable, chosen, start, read_tasks(chosen, scratch), score)
 
     def step(self, action: str) -> Step:
         raise UsageError("a program makes its own calls of the model; use it with train, eval or wm record")
@@ -94,19 +95,83 @@ class Program(Env):
     def has_images(self) -> bool:
         from worldloop.envs.qa.images import looks_like_image  # It is slow to import.
 
-        return bool(self.reference) and looks_like_image(json.loads(self._tasks.rows[self._row]))
+        return looks_like_image(json.loads(self.task))
 
     async def run(self, access: Access) -> Any:
         """Runs the program on the task, and returns its output. Cancelling it ends the program."""
-        return await self._start(self._tasks.rows[self._row], access)
+        return await self._start(self.task, access)
+
+    def reset(self, seed: int) -> Observation | Awaitable[Observation]:
+        raise NotImplementedError
 
     async def outcome(self, output: Any) -> Step:
-        """The last step of the episode. It has a `reward` among its measures, unless it only succeeds or fails."""
+        """The last step of the episode."""
+        raise NotImplementedError
+
+
+class _WithTools(Program):
+    """A program whose task, tools and reward come from another environment."""
+
+    def __init__(self, options: Options, start: Start, server: ToolServer, inner: EnvHandle) -> None:
+        super().__init__(options, start)
+        self._server, self._inner = server, inner
+        self.most_instances = min(options.concurrency, inner.env.most_instances or options.concurrency)
+
+    async def reset(self, seed: int) -> Observation:
+        request, env = await self._inner.reset(seed), self._inner.env
+        if not env.tools:
+            raise UsageError(f"a program needs an environment with tools, and {self._inner.spec.label} has none")
+        task = {"task": request.text, "instructions": env.instructions}
+        command_for(self.options.command, task)  # which names a column that there is not
+        self.task, self.reference, self.domain = json.dumps(task), env.reference, env.domain
+        self._session = ToolSession(self._inner, self.options.env == "simulated_user")
+        return Observation(self.task)
+
+    async def run(self, access: Access) -> Any:
+        with self._server.admit(self._session) as url:
+            try:
+                return await super().run(replace(access, mcp_url=url))
+            except Crashed:
+                if self._session.failure:  # which is then the cause
+                    raise self._session.failure from None
+                raise
+
+    async def outcome(self, output: Any) -> Step:
+        return await self._session.finish("" if output is None else str(output))
+
+    async def task_key(self) -> str | None:  # type: ignore[override]
+        return await self._inner.task_key()
+
+    async def splits(self) -> Mapping[str, Sequence[int]] | None:  # type: ignore[override]
+        return await self._inner.splits()
+
+    async def close(self) -> None:
+        await self._inner.close()
+
+
+class _OnTable(Program):
+    """A program whose tasks are the rows of a table."""
+
+    def __init__(self, options: Options, start: Start, tasks: ProgramTasks, score: Callable[..., Any] | None) -> None:
+        super().__init__(options, start)
+        self._tasks, self._score, self.content_digest = tasks, score, tasks.content_digest
+
+    def reset(self, seed: int) -> Observation:
+        self._row = seed % len(self._tasks.rows)
+        self.task = self._tasks.rows[self._row]
+        task = json.loads(self.task)
+        answer, category = (None if task.get(name) is None else as_text(task[name]) for name in ("answer", "category"))
+        checked = self.options.score != _NO_SCORE
+        self.reference = Reference(answer or "", category=category, fields=task, checked=checked)
+        return Observation(self.task)
+
+    async def outcome(self, output: Any) -> Step:
+        """It has a `reward` among its measures, unless it only succeeds or fails."""
         seen = Observation(output if isinstance(output, str) else "" if output is None else reprlib.repr(output))
         if self.options.score == _NO_SCORE:
             return Step(seen, terminated=True)
         if self._score:
-            given = await asyncio.to_thread(self._score, json.loads(self._tasks.rows[self._row]), output)
+            given = await asyncio.to_thread(self._score, json.loads(self.task), output)
             given, rule = await given if inspect.isawaitable(given) else given, f"{self.options.score} must return"
         elif self.options.function:
             given, rule = output, f"with no option score, {self.options.function} must return"
@@ -190,7 +255,7 @@ async def _functions(options: Options) -> AsyncIterator[Start]:
         address = access.variables["OPENAI_BASE_URL"]
         client = openai.AsyncOpenAI(base_url=address, api_key=access.key, http_client=connections)
         try:
-            return await function(client, json.loads(task))
+            return await function(client, json.loads(task) | ({"mcp_url": access.mcp_url} if access.mcp_url else {}))
         except BaseException as error:
             if is_interruption(error) or isinstance(error, RunError):
                 raise

@@ -38,9 +38,12 @@ class Options:
     max_tokens: int = 100_000
     sandbox: bool = False
     mounts: Sequence[str] = field(default_factory=list)
+    simulator: Mapping[str, Any] | None = None
+    env: str | None = None
+    env_options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("function", "tasks", "validation", "test", "subset", "encoding", "score", "folder"):
+        for name in ("function", "tasks", "validation", "test", "subset", "encoding", "score", "folder", "env"):
             require_kind(name, getattr(self, name), str, "text")
         require_kind(
             "command", self.command, list | tuple, "a list, such as [python, agent.py], since no shell runs it"
@@ -50,14 +53,30 @@ class Options:
             require_kind("each word of command", word, str | int | float, 'text, with "{column}" in quotes')
         if bool(self.command) == bool(self.function):
             raise ValueError("set one of command, as [python, a.py], and function, as a.py:run, and the other to null")
-        if not (self.tasks or self.test or self.validation):
-            raise ValueError("name a table in the option tasks, or in test to score all of it")
+        for name in ("simulator", "env_options"):
+            require_kind(name, getattr(self, name), dict, "names with values")
+        sources = [self.tasks or self.test or self.validation, self.simulator, self.env]
+        if sum(map(bool, sources)) != 1 or (self.env_options and not self.env):
+            raise ValueError("give it its tasks by one of the options tasks (or test, to score all), simulator and env")
+        if self.tool_env and (self.sandbox or self.score):
+            raise ValueError("with simulator or env, that environment gives the reward; remove score and sandbox")
         require("concurrency", self.concurrency, 1, 10_000)
         require("max_tokens", self.max_tokens, 1, 10**9)
         require_kind("sandbox", self.sandbox, bool, "true or false")
         require_kind("mounts", self.mounts, list, "a list of paths")
         if (self.sandbox and self.function) or (self.mounts and not self.sandbox):
             raise ValueError("sandbox is for a command, and mounts are for a sandbox")
+
+    @property
+    def tool_env(self) -> tuple[str, Mapping[str, Any]] | None:
+        """The environment whose tasks and tools the program gets, with its options."""
+        return (
+            ("simulator", self.simulator)
+            if self.simulator
+            else (self.env, self.env_options or {})
+            if self.env
+            else None
+        )
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,16 @@ const CONTEXT_LINES = 3;
 const CHANGED_LINES = 30;
 const MOST_LINES = 120;
 const PAGE_SIZE = 50;
+const TOOL_FIGURES = {
+  replay_coverage: "replayed",
+  new_call_exact: "model, on new calls",
+  simulator_exact: "simulator",
+  own_history_exact: "on its own history",
+  nearest_turn_baseline: "nearest turn",
+};
+const TOOL_NOTE =
+  "Replayed is the share of calls that the training logs answer. The other columns are the shares that are exactly right: for the model on calls that " +
+  "the logs lack, for replay with the model, for earlier turns that are simulated too, and for a copy of the most similar logged call.";
 
 const lineView = ([kind, ...pieces]) => html("div", { class: kind }, DIFF_SIGNS[kind], marked(pieces, foldedText));
 
@@ -63,7 +73,14 @@ function benchTables({ name, summary }) {
     ),
   ]);
   const arms = ["exact", "similarity"].flatMap((figure) => [`${figure}, true history`, `${figure}, own history`]);
+  const figure = (measure) => (measure ? html("span", { title: `of ${measure.count}` }, bounded(measure.mean, measure.interval)) : "–");
+  const tools = Object.entries(summary.tools ?? {}).map(([tool, { rows, measures }]) => [
+    tool,
+    String(rows),
+    ...Object.keys(TOOL_FIGURES).map((key) => figure(measures[key])),
+  ]);
   return [
+    ...(tools.length ? [card(["Tool", "held-out calls", ...Object.values(TOOL_FIGURES)], tools), html("p", { class: "faint" }, TOOL_NOTE)] : []),
     card([summary.world_model ?? name, "rows", "trajectories", "failed", "of those, no prediction", "truncated"], counts),
     ...measureTable("With no judge", parts.map(([domain, part]) => [domain, part.measures])),
     ...(rubrics.length ? [card(["Rubric, from 0 to 100", "score, with failed rows as 0", "official script's, without failed rows"], rubrics)] : []),

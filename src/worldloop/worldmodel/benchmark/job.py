@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,12 @@ from worldloop.runs.folder import RunFolder
 from worldloop.runs.report import write_report
 from worldloop.runs.result_cache import CachedResults, identity, key_of
 from worldloop.runs.watcher import Watcher, activity
-from worldloop.worldmodel.benchmark.metrics import drift, scored, summarise
+from worldloop.worldmodel.benchmark.metrics import by_tool, drift, replayed, scored, summarise
 from worldloop.worldmodel.benchmark.predicting import Answer, Predictor
 from worldloop.worldmodel.benchmark.rows import Benchmark, Row, read_benchmark, trajectories_in, write_rows
 from worldloop.worldmodel.judge import DIMENSIONS, Judge, open_judge
 from worldloop.worldmodel.settings import JudgeSettings, Style
-from worldloop.worldmodel.simulator import trained_style
+from worldloop.worldmodel.simulator import is_replay, trained_style
 
 _OFFICIAL_MAX_TOKENS = 32768
 _WRITTEN = (
@@ -59,6 +60,10 @@ class BenchSettings(Section):
     """Score only this many trajectories, drawn at random."""
     drift: Whole = 0
     """Also feed the model its own predictions, to this depth."""
+    grounding: Whole | None = None
+    """Show it the logged turns that bear on each call, in this many tokens. By default as in its run, or else none."""
+    replay: bool = False
+    """In the drift, replay what the logs answer, as a simulator does."""
 
 
 def bench(
@@ -80,10 +85,13 @@ def bench(
     """
     model, run = settings.model, RunFolder(Path(out))
     style = trained_style(model) if model else Style()
+    style = style if settings.grounding is None else style.model_copy(update={"grounding": settings.grounding})
     benchmark = _limited(read_benchmark([Path(path) for path in data], style, settings.turns), settings.limit)
     predicted = all("gen" in row.record for row in benchmark.rows)
     if not model and (settings.drift or (not predicted and (settings.judge or not benchmark.trajectories))):
         raise UsageError("there are no predictions to score, or none to feed back; name a world model with --model")
+    if model and is_replay(model) and not benchmark.trajectories:
+        raise UsageError("the world model replay needs a file of trajectories, whose training split it repeats")
     with run.claim("wm bench", _WRITTEN):
         summary: dict[str, Any] = {"rows": len(benchmark.rows)}
         _clear_results(run, [Path(path).resolve() for path in data])
@@ -101,16 +109,19 @@ async def _score(
     benchmark: Benchmark, settings: BenchSettings, style: Style, run: RunFolder, watcher: Watcher
 ) -> dict[str, Any]:
     rows, progress, depths = benchmark.rows, CachedResults(run.path / "progress.jsonl"), None
+    drifted: dict[str, dict[str, Any]] = {}
     if source := settings.model:
         trajectories = benchmark.trajectories or (trajectories_in(rows) if settings.drift else [])
-        async with open_model(source, run.path) as model:
+        async with nullcontext() if is_replay(source) else open_model(source, run.path) as model:
             predictor = Predictor(model, identity(source), _agent(settings, source), progress, watcher)
-            answers = await predictor.answer([row.question for row in rows], "predict")
+            known = [None if model else _replayed(benchmark, row, style) for row in rows]
+            answers = await predictor.answer([row.question for row in rows], "predict", known)
             rows = [_with_answer(row, answer) for row, answer in zip(rows, answers, strict=True)]
             write_rows(run.path / "predictions.jsonl", rows)
             if settings.drift:
                 asked_in = style if benchmark.trajectories else Style()
-                depths = await drift(predictor, trajectories, asked_in, settings.drift)
+                logs, replays = benchmark.logs, settings.replay or not model
+                depths, drifted = await drift(predictor, trajectories, asked_in, settings.drift, logs, replays)
     async with open_judge(settings.judge, run.path) as judge:
         if judge:
             rows = await judged(rows, judge, progress, watcher)
@@ -124,8 +135,16 @@ async def _score(
         **summarise(results),
         "first_error": next(filter(None, (one["error"] for one in comparisons)), None),
         "drift": depths,
+        "tools": by_tool(results, drifted),
         "served": usage_in(run.path),
     }
+
+
+def _replayed(benchmark: Benchmark, row: Row, style: Style) -> Answer | None:
+    trajectory = benchmark.by_name.get(row.trajectory)
+    if not (trajectory and benchmark.logs and "trajectory_turn" in row.record):
+        return None
+    return replayed(benchmark.logs, trajectory, row.record["trajectory_turn"] - 1, style)
 
 
 def _clear_results(run: RunFolder, inputs: Sequence[Path]) -> None:
@@ -139,7 +158,7 @@ def _clear_results(run: RunFolder, inputs: Sequence[Path]) -> None:
 
 def _check_some_worked(summary: dict[str, Any], settings: BenchSettings) -> None:
     overall = summary["overall"]
-    unanswered = settings.model and overall["no_prediction"] == overall["rows"]
+    unanswered = settings.model and not is_replay(settings.model) and overall["no_prediction"] == overall["rows"]
     if unanswered or (settings.judge and overall["rubric"]["failed"] == overall["rows"]):
         raise UsageError(f"every row failed. The first: {summary['first_error'] or 'the reply was empty'}")
 
@@ -160,7 +179,7 @@ def _limited(benchmark: Benchmark, limit: int | None) -> Benchmark:
     names = sorted({row.trajectory for row in benchmark.rows})
     kept = set(random.Random(0).sample(names, min(limit or len(names), len(names))))
     rows = [row for row in benchmark.rows if row.trajectory in kept]
-    return Benchmark(rows, [one for one in benchmark.trajectories if (one.domain, one.id) in kept])
+    return Benchmark(rows, [one for one in benchmark.trajectories if (one.domain, one.id) in kept], benchmark.logs)
 
 
 def _write_benchmark(folder: Path, rows: Sequence[Row]) -> Path:

@@ -7,15 +7,18 @@ from statistics import fmean
 from typing import Any
 
 from worldloop.rollout.scores import Measure, clustered_measure, mean_of
+from worldloop.worldmodel.benchmark.baselines import baseline_measures, tool_of
 from worldloop.worldmodel.benchmark.predicting import Answer, Predictor
 from worldloop.worldmodel.benchmark.rows import Row
+from worldloop.worldmodel.grounding import LoggedTurns
 from worldloop.worldmodel.judge import DIMENSIONS
-from worldloop.worldmodel.prompting import Question, ask, read_outcome
+from worldloop.worldmodel.prompting import Question, ask, read_outcome, shown
 from worldloop.worldmodel.scoring import measure
 from worldloop.worldmodel.settings import Style
 from worldloop.worldmodel.trajectory import Trajectory, Transition
 
 _FIGURES = ("exact", "ignoring_metadata", "similarity")
+_BY_TOOL = ("replay_coverage", "new_call_exact", "simulator_exact", "nearest_turn_baseline")
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,22 @@ def row_measures(question: Question, prediction: str | None) -> dict[str, float]
 def scored(row: Row) -> Scored:
     prediction, total = Answer(row.record.get("gen") or "").prediction, row.record.get("total_score")
     rubric = (float(total) - 1) / 4 if total and row.record.get("failed") == 0 else None
-    return Scored(row, prediction, row_measures(row.question, prediction), rubric)
+    measures, figures = row_measures(row.question, prediction), row.record.get("baselines")
+    return Scored(
+        row, prediction, measures | (baseline_measures(figures, measures["exact"]) if figures else {}), rubric
+    )
+
+
+def by_tool(rows: Sequence[Scored], drifted: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Returns each tool's measures, with the most called first. `drifted` has more of them."""
+    found: defaultdict[str, list[Scored]] = defaultdict(list)
+    for one in (one for one in rows if one.row.record.get("baselines")):
+        found[tool_of(one.row.question.actions[-1])].append(one)
+    tools = {}
+    for name in sorted(found, key=lambda name: -len(found[name])):
+        measures = {key: asdict(value) for key, value in _measures(found[name], False).items() if key in _BY_TOOL}
+        tools[name] = {"rows": len(found[name]), "measures": measures | dict(drifted.get(name, {}))}
+    return tools
 
 
 def summarise(rows: Sequence[Scored]) -> dict[str, Any]:
@@ -105,29 +123,44 @@ def _rubric(rows: Sequence[Scored], counted: Measure) -> dict[str, Any]:
     }
 
 
-async def drift(predictor: Predictor, real: Sequence[Trajectory], style: Style, depth: int) -> list[dict[str, Any]]:
+async def drift(
+    predictor: Predictor, real: Sequence[Trajectory], style: Style, depth: int, logs: LoggedTurns | None, replays: bool
+) -> tuple[list[dict[str, Any]], dict[str, dict[str, Any]]]:
     """Returns the accuracy at each depth when the model is fed its own predictions for the logged actions.
 
-    Later turns may simply be harder, so each is also predicted from the true history.
+    Later turns may simply be harder, so each is also predicted from the true history. If it `replays`, the
+    `logs` answer what they can, as in a simulator. It also returns each tool's accuracy on its own history.
     """
     pairs, rows = [(trajectory, trajectory) for trajectory in real], []
+    tools: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for index in range(depth):
         if not (pairs := [(true, own) for true, own in pairs if index < len(true.turns)]):
             break
-        truths = [ask(true, index, style) for true, _ in pairs]
-        answers = await predictor.answer([*truths, *(ask(own, index, style) for _, own in pairs)], f"depth {index + 1}")
+        asked = [*(true for true, _ in pairs), *(own for _, own in pairs)]
+        questions = [ask(one, index, style, logs=logs) for one in asked]
+        known = [replayed(logs, one, index, style) if logs and replays else None for one in asked]
+        truths, answers = questions[: len(pairs)], await predictor.answer(questions, f"depth {index + 1}", known)
         arms = {"true_history": answers[: len(pairs)], "own_history": answers[len(pairs) :]}
         row: dict[str, Any] = {"depth": index + 1, "trajectories": len(pairs)}
         for arm, given in arms.items():
             scored = [row_measures(question, one.prediction) for question, one in zip(truths, given, strict=True)]
             row[arm] = {name: asdict(clustered_measure([[one[name]] for one in scored])) for name in _FIGURES}
             row[arm]["failed"] = sum(one.prediction is None for one in given)
+            for (true, _), one in zip(pairs, scored, strict=True) if arm == "own_history" else ():
+                tools[tool_of(true.turns[index].action)][true.id].append(one["exact"])
         rows.append(row)
         predicted = zip(pairs, arms["own_history"], strict=True)
         pairs = [
             (true, _with_prediction(own, index, answer.prediction or "", style)) for (true, own), answer in predicted
         ]
-    return rows
+    return rows, {
+        name: {"own_history_exact": asdict(clustered_measure([*own.values()]))} for name, own in tools.items()
+    }
+
+
+def replayed(logs: LoggedTurns, trajectory: Trajectory, index: int, style: Style) -> Answer | None:
+    turn = logs.replay(trajectory.up_to(index), trajectory.turns[index].action)
+    return turn and Answer(f"<predicted_observation>{shown(turn, style)}</predicted_observation>")
 
 
 def _with_prediction(trajectory: Trajectory, index: int, prediction: str, style: Style) -> Trajectory:

@@ -52,13 +52,19 @@ class PredictionEnv(Env):
 class Predictor:
     """Asks a model, and caches its answers under `name`. A question that failed is asked again by the next run."""
 
-    model: Model
+    model: Model | None
     name: str
     agent: Agent
     progress: CachedResults
     watcher: Watcher
 
-    async def answer(self, questions: Sequence[Question], title: str) -> list[Answer]:
+    async def answer(self, questions: Sequence[Question], title: str, known: Sequence[Answer | None]) -> list[Answer]:
+        """Only the questions that have no `known` answer are asked. With no model, they get none."""
+        unknown = [question for question, answer in zip(questions, known, strict=True) if answer is None]
+        answers = iter(await self._ask(self.model, unknown, title) if self.model else [Answer("")] * len(unknown))
+        return [answer or next(answers) for answer in known]
+
+    async def _ask(self, model: Model, questions: Sequence[Question], title: str) -> list[Answer]:
         keys = [key_of(self.name, astuple(self.agent.sampling), q.system, q.prompts, q.responses) for q in questions]
         new = {key: index for index, key in enumerate(keys) if self.progress.get(key) is None}
         spec = EnvSpec(f"{__name__}:PredictionEnv", {"questions": questions})
@@ -75,5 +81,5 @@ class Predictor:
 
         with activity(self.watcher, title, len(questions), len(questions) - len(new)):
             async with EnvPool() as pool:
-                await play(self.model, tasks, self.agent, pool, on_episode=keep)
+                await play(model, tasks, self.agent, pool, on_episode=keep)
         return [failed.get(key) or Answer(*self.progress.get(key)) for key in keys]

@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from worldloop.records.json_files import read_records
 from worldloop.records.skips import Skips, Unusable
 from worldloop.runs.files import atomically
 from worldloop.runs.folder import RunFolder
+from worldloop.worldmodel.benchmark.baselines import Baselines
 from worldloop.worldmodel.domains import domain_named
+from worldloop.worldmodel.grounding import LoggedTurns
 from worldloop.worldmodel.importing.formats import agentworld
 from worldloop.worldmodel.prompting import Question, ask, observation_message
 from worldloop.worldmodel.settings import Style
@@ -32,6 +35,7 @@ class _Fields(BaseModel):
     turn_idx: int = Field(1, ge=1)
     gen: str | None = None
     failed: float | None = None
+    baselines: dict[str, bool] | None = None
     total_score: float | None = Field(None, ge=0, le=5)
 
 
@@ -53,19 +57,28 @@ class Benchmark:
 
     rows: list[Row] = field(default_factory=list)
     trajectories: list[Trajectory] = field(default_factory=list)
+    logs: LoggedTurns | None = None
+
+    @cached_property
+    def by_name(self) -> dict[tuple[str, str], Trajectory]:
+        return {(one.domain, one.id): one for one in self.trajectories}
 
 
 def read_benchmark(paths: Sequence[Path], style: Style, turns: int) -> Benchmark:
     """Reads files of rows or of trajectories. Up to `turns` turns of each test trajectory become rows."""
     benchmark, report, others = Benchmark(), Skips(), 0
+    training: list[Trajectory] = []
     for record in (record for path in paths for file in _files_at(path) for record in read_records(file, report)):
         if not (isinstance(record.value, dict) and "turns" in record.value and "domain" in record.value):
             benchmark.rows.append(read_row(record.value, record.where))
         elif (trajectory := parse_trajectory(record.value, record.where)).own_split == "test":
             benchmark.trajectories.append(trajectory)
-            benchmark.rows += _rows_of(trajectory, style, turns)
         else:
             others += 1
+            training += [trajectory] * (trajectory.own_split == "train")
+    baselines = Baselines.of(training)
+    benchmark.logs = baselines.logs
+    benchmark.rows += [row for one in benchmark.trajectories for row in _rows_of(one, style, turns, baselines)]
     report.require_none("fix it, since a score must cover every row")
     if not benchmark.rows:
         why = f": none of its {others} trajectories is in the test split, which takes one request in ten"
@@ -126,10 +139,10 @@ def _read_message(prompt: str) -> agentworld.ActionMessage:
         return agentworld.ActionMessage("", "", prompt)
 
 
-def _rows_of(trajectory: Trajectory, style: Style, most: int) -> Iterator[Row]:
+def _rows_of(trajectory: Trajectory, style: Style, most: int, baselines: Baselines) -> Iterator[Row]:
     count = len(trajectory.turns)
     for index in sorted(random.Random(trajectory.id).sample(range(count), min(most, count))):
-        question = ask(trajectory, index, style)
+        question = ask(trajectory, index, style, logs=baselines.logs)
         record = {
             "task": trajectory.domain,
             "id": trajectory.id,
@@ -140,6 +153,7 @@ def _rows_of(trajectory: Trajectory, style: Style, most: int) -> Iterator[Row]:
             "turn_idx": len(question.prompts),
             "total_turns": count,
             "trajectory_turn": index + 1,  # which turn_idx is not, when the history is truncated
+            "baselines": baselines.figures(trajectory, index),
         }
         yield Row(question, record)
 

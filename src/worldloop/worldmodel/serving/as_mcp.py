@@ -13,7 +13,7 @@ from worldloop.envs.tools.mcp.serving import tool_server
 from worldloop.errors import ContextFull, ModelError, RunError, UsageError
 from worldloop.reasoning.tool_calls import RESPOND, Tools, flat_tools
 from worldloop.worldmodel.scoring import is_error
-from worldloop.worldmodel.simulator import SimulatedWorld, Simulation
+from worldloop.worldmodel.simulator import Keep, SimulatedWorld, Simulation
 
 _STARTS_READ = 1000
 _TOO_LONG = "this call would make the session longer than the world model allows; open a new one"
@@ -36,13 +36,16 @@ async def _recorded_tools(world: SimulatedWorld) -> Tools:
     return with_next_page(tools) if tools and world.settings.faults is not None else tools
 
 
-async def mcp_server(world: SimulatedWorld) -> Any:
+async def mcp_server(world: SimulatedWorld, keep: Keep) -> Any:
     tools = await _recorded_tools(world)
     offered = tools or tools_named("act")
 
     @asynccontextmanager
     async def open_session() -> AsyncIterator[_Session]:
-        yield _Session()
+        try:
+            yield (session := _Session())
+        finally:
+            keep(session.simulation)
 
     async def begin(context: Any) -> Simulation:
         seed = context.request.query_params.get("seed", "0") if context.request else "0"
@@ -51,7 +54,7 @@ async def mcp_server(world: SimulatedWorld) -> Any:
         start = await world.starts.start(int(seed))
         return Simulation(world, replace(start, trajectory=replace(start.trajectory, tools=tuple(tools))), int(seed))
 
-    async def handle(session: _Session, call: ToolCall, context: Any) -> tuple[str, bool]:
+    async def handle(session: _Session, call: ToolCall, context: Any) -> tuple[str, bool, str | None]:
         try:
             if call.name == RESPOND:
                 raise Refused(f"unknown tool {RESPOND}")
@@ -64,9 +67,9 @@ async def mcp_server(world: SimulatedWorld) -> Any:
                     raise ContextFull
                 turn = await simulation.play(call.action if tools else call.arguments["action"], instruction)
         except ContextFull:
-            return error_text(_TOO_LONG), True
+            return error_text(_TOO_LONG), True, None
         except (Refused, ModelError, UsageError, RunError) as error:
-            return error_text(error), True
-        return turn.observation, turn.status == "invalid" or is_error(turn.observation)
+            return error_text(error), True, None
+        return turn.observation, turn.status == "invalid" or is_error(turn.observation), turn.source
 
     return tool_server("worldloop", offered, open_session, handle)

@@ -17,7 +17,7 @@ from worldloop.plugins import blamed_on
 from worldloop.reasoning.tool_calls import to_json
 from worldloop.records.skips import Unusable
 from worldloop.records.values import as_text, first_fault, parse
-from worldloop.worldmodel.simulator import SimulatedWorld, Simulator
+from worldloop.worldmodel.simulator import Keep, SimulatedWorld, Simulator
 
 _FIRST_MESSAGE_SECONDS = 1.0  # after which a client that has sent nothing may lose its place to another
 _TOO_LONG = "it would make the episode longer than the world model allows; send a shorter one, or a reset"
@@ -58,8 +58,8 @@ def schemas() -> dict[str, Any]:
 
 
 class Sockets:
-    def __init__(self, world: SimulatedWorld, max_clients: int, idle_seconds: float) -> None:
-        self._world, self._limit, self._idle_seconds = world, max_clients, idle_seconds
+    def __init__(self, world: SimulatedWorld, max_clients: int, idle_seconds: float, keep: Keep) -> None:
+        self._world, self._limit, self._idle_seconds, self._keep = world, max_clients, idle_seconds, keep
         self.clients: dict[asyncio.Timeout, float] = {}
         """When each client connected, or infinity once it has sent a message. Its timeout disconnects it."""
 
@@ -69,9 +69,11 @@ class Sockets:
             if self._make_room():
                 async with asyncio.timeout(None) as place:
                     self.clients[place] = time.monotonic()
+                    client = _Client(Simulator(self._world), self._keep)
                     try:
-                        await self._converse(socket, _Client(Simulator(self._world)), place)
+                        await self._converse(socket, client, place)
                     finally:
+                        client.end_episode()
                         self.clients.pop(place, None)
             else:
                 await socket.send_json(_error("CAPACITY_REACHED", f"the server has its {self._limit} clients"))
@@ -96,8 +98,13 @@ class Sockets:
 
 
 class _Client:
-    def __init__(self, simulator: Simulator) -> None:
-        self._simulator, self._progress, self._playing = simulator, Progress(), False
+    def __init__(self, simulator: Simulator, keep: Keep) -> None:
+        self._simulator, self._progress, self._playing, self._keep = simulator, Progress(), False, keep
+
+    def end_episode(self) -> None:
+        if self._progress.episode_id:
+            self._keep(self._simulator.simulation)
+        self._progress, self._playing = Progress(), False
 
     async def answer(self, text: str) -> dict[str, Any] | None:
         """Returns the reply to one message, or None once the client has closed."""
@@ -122,6 +129,7 @@ class _Client:
 
     async def _reset(self, asked: Reset) -> dict[str, Any]:
         simulator, seed = self._simulator, random.getrandbits(31) if asked.seed is None else asked.seed
+        self.end_episode()
         first = await simulator.reset(seed, asked.instruction)
         self._progress, self._playing = Progress(episode_id=uuid.uuid4().hex), True
         rules = {"instructions": simulator.instructions, "tools": simulator.tools}
@@ -139,7 +147,9 @@ class _Client:
             return _error("VALIDATION_ERROR", f"action: {_TOO_LONG}", errors=[{"loc": ["action"], "msg": _TOO_LONG}])
         self._progress.step_count += 1
         self._playing = not step.terminated and self._progress.step_count < self._simulator.max_turns
-        return _observation({"text": step.observation.text}, step.reward, not self._playing, success=step.success)
+        return _observation(
+            {"text": step.observation.text}, step.reward, not self._playing, **step.info, success=step.success
+        )
 
 
 def _observation(seen: dict[str, Any], reward: float | None, done: bool, **metadata: Any) -> dict[str, Any]:

@@ -2,14 +2,18 @@
 
 import asyncio
 import socket
+import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from worldloop.concurrency import run_interruptibly
 from worldloop.envs.tools.mcp.serving import serve_stdio
+from worldloop.errors import UsageError
 from worldloop.http_server import (
     REQUEST_SECONDS,
     AuthMiddleware,
@@ -26,11 +30,14 @@ from worldloop.models.base import Model
 from worldloop.recipes.sections import Count, Positive, Section
 from worldloop.recipes.sources import ModelSource
 from worldloop.recipes.validation import validate
+from worldloop.runs.files import append_line
 from worldloop.worldmodel.serving.as_mcp import mcp_server
 from worldloop.worldmodel.serving.as_openenv import Sockets, schemas
 from worldloop.worldmodel.settings import SimulatorSettings
-from worldloop.worldmodel.simulator import SimulatedWorld, open_world, trained_options
+from worldloop.worldmodel.simulator import Keep, SimulatedWorld, Simulation, open_world, trained_options
+from worldloop.worldmodel.trajectory import read_trajectories
 
+_SERVED = "wm serve"
 _ABOUT = {"name": "worldloop", "description": "An environment that a language world model simulates."}
 
 
@@ -57,6 +64,8 @@ class ServeSettings(Section):
     """The largest request or message."""
     idle_seconds: Positive = 1800.0
     """A session that is silent for this long is closed."""
+    record: str | None = None
+    """A file of trajectories, to which each session is added when it ends."""
 
 
 def serve(settings: ServeSettings, *, on_ready: Callable[[str], object] = print) -> None:
@@ -71,12 +80,13 @@ def serve(settings: ServeSettings, *, on_ready: Callable[[str], object] = print)
     """
     import_extra("mcp", "mcp")
     simulator = _simulator_settings(settings.model, settings.options)
+    keep = _keeper(Path(settings.record).expanduser()) if settings.record else lambda _: None
     if settings.stdio:
-        run_interruptibly(_over_stdio(simulator))
+        run_interruptibly(_over_stdio(simulator, keep))
         return
     token = token_for(settings.host)
     with bound(settings.host, settings.port) as listener:
-        run_interruptibly(_over_http(simulator, settings, token, listener, on_ready))
+        run_interruptibly(_over_http(simulator, settings, token, listener, on_ready, keep))
 
 
 def _simulator_settings(model: ModelSource, options: Mapping[str, Any]) -> SimulatorSettings:
@@ -90,9 +100,22 @@ def _simulator_settings(model: ModelSource, options: Mapping[str, Any]) -> Simul
     return validate(SimulatorSettings, {**own, **options, "model": model}, lambda _: "wm serve")
 
 
-async def _over_stdio(settings: SimulatorSettings) -> None:
+def _keeper(path: Path) -> Keep:
+    """The file may hold earlier sessions, but not real logs, which would then be replayed with predictions in them."""
+    if path.exists() and any(one.source != _SERVED for one in read_trajectories(path)):
+        raise UsageError(f"{path} holds other trajectories than a server's sessions; give --record a file of its own")
+    path.touch()
+
+    def keep(simulation: Simulation | None) -> None:
+        if simulation and simulation.trajectory.turns:
+            append_line(path, asdict(replace(simulation.trajectory, id=uuid.uuid4().hex, source=_SERVED)))
+
+    return keep
+
+
+async def _over_stdio(settings: SimulatorSettings, keep: Keep) -> None:
     async with open_world(settings, None) as world:
-        await serve_stdio(await mcp_server(world))
+        await serve_stdio(await mcp_server(world, keep))
 
 
 async def _over_http(
@@ -101,13 +124,14 @@ async def _over_http(
     token: str | None,
     listener: socket.socket,
     on_ready: Callable[[str], object],
+    keep: Keep,
 ) -> None:
     def refuse(_: Scope, reason: str, status: int) -> Any:
         return import_extra("starlette.responses", "mcp").JSONResponse({"error": reason}, status)
 
     async with (
         open_world(simulator, None) as world,
-        _application(world, settings) as application,
+        _application(world, settings, keep) as application,
         running(
             AuthMiddleware(application, token, refuse),
             [listener],
@@ -123,11 +147,11 @@ async def _over_http(
 
 
 @asynccontextmanager
-async def _application(world: SimulatedWorld, settings: ServeSettings) -> AsyncIterator[Any]:
+async def _application(world: SimulatedWorld, settings: ServeSettings, keep: Keep) -> AsyncIterator[Any]:
     routing, responses = (import_extra(f"starlette.{name}", "mcp") for name in ("routing", "responses"))
-    sockets = Sockets(world, settings.max_clients, settings.idle_seconds)
+    sockets = Sockets(world, settings.max_clients, settings.idle_seconds, keep)
     sessions = import_extra("mcp.server.streamable_http_manager", "mcp").StreamableHTTPSessionManager(
-        await mcp_server(world),
+        await mcp_server(world, keep),
         json_response=True,
         session_idle_timeout=settings.idle_seconds,
         max_request_body_size=settings.max_request_bytes,
@@ -152,7 +176,7 @@ async def _application(world: SimulatedWorld, settings: ServeSettings) -> AsyncI
         yield routing.Router(routes)
 
 
-def _batches(model: Model) -> dict[str, float]:
+def _batches(model: Model | None) -> dict[str, float]:
     """Returns the batch sizes of a local model's calls. An API model forms its own batches, and has none."""
     sizes = getattr(model, "batch_sizes", None)
     if not sizes:

@@ -16,32 +16,40 @@ def tool_server(
     name: str,
     tools: Tools,
     open_session: Callable[[], AbstractAsyncContextManager[Session]],
-    call: Callable[[Session, ToolCall, Any], Awaitable[tuple[str, bool]]],
+    call: Callable[[Session, ToolCall, Any], Awaitable[tuple[str, bool] | tuple[str, bool, str | None]]],
 ) -> Any:
-    """Returns an MCP server with a session for each client. `call` returns text, and whether it is an error."""
+    """Returns an MCP server with a session for each client.
+
+    `call` returns text, whether it is an error, and perhaps where it comes from.
+    """
     types = import_extra("mcp.types", "mcp")
     quieten_sdk()
     server = import_extra("mcp.server.lowlevel", "mcp").Server(name, lifespan=lambda _: open_session())
-    listed = [
-        types.Tool(
-            name=tool["name"],
-            description=tool.get("description"),
-            inputSchema={"type": "object", **(tool.get("parameters") or {})},
-        )
-        for tool in tools
-    ]
+    listed = listed_tools(tools)
 
     async def list_tools() -> list[Any]:
         return listed
 
     async def call_tool(name: str, arguments: dict[str, Any]) -> Any:
         context = server.request_context
-        text, failed = await call(context.lifespan_context, ToolCall(name, arguments), context)
-        return types.CallToolResult(content=[types.TextContent(type="text", text=text)], isError=failed)
+        text, failed, *source = await call(context.lifespan_context, ToolCall(name, arguments), context)
+        meta = {"source": source[0]} if any(source) else None
+        return types.CallToolResult(content=[types.TextContent(type="text", text=text)], isError=failed, _meta=meta)
 
     server.list_tools()(list_tools)
     server.call_tool(validate_input=False)(call_tool)
     return server
+
+
+def listed_tools(tools: Tools) -> list[Any]:
+    return [
+        import_extra("mcp.types", "mcp").Tool(
+            name=tool["name"],
+            description=tool.get("description"),
+            inputSchema={"type": "object", **(tool.get("parameters") or {})},
+        )
+        for tool in tools
+    ]
 
 
 def quieten_sdk() -> None:
