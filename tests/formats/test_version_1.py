@@ -68,7 +68,7 @@ def test_the_run_resumes_with_its_optimiser_critic_and_reference(run):
 
 
 def test_the_sweep_has_nothing_left_to_run(run, monkeypatch):
-    monkeypatch.delattr("worldloop.sweeps.shared_stages.train")
+    monkeypatch.delattr("worldloop.sweeps.shared_stages.run_training")
     folder = run.path.parents[2]
     assert holds(sweep(run.recipe_file, [], folder, seeds=1), json.loads((V1 / "sweep/summary.json").read_bytes()))
 

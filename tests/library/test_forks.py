@@ -100,3 +100,8 @@ def test_any_checkpoint_is_a_model(parent, tmp_path):
     new, old = (load_file(folder / "policy.safetensors") for folder in (at(tmp_path, 1), at(parent, 3)))
     assert counted == sum(weight.numel() for weight in old.values())
     assert new and all(torch.allclose(weight, old[name], atol=1e-9) for name, weight in new.items())
+
+
+def test_a_fork_with_no_steps_left_says_so(parent, tmp_path, caplog):
+    train(quick(*KEEP, "stages.rl.lr=1e-5"), tmp_path, from_checkpoint=parent)
+    assert "no steps left" in caplog.text

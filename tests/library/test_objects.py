@@ -5,6 +5,7 @@ import random
 import threading
 
 import datasets
+import gymnasium
 import peft
 import pytest
 import torch
@@ -225,6 +226,27 @@ def test_a_sweep_takes_objects_in_other_processes_and_leaves_the_model_alone(tmp
     assert worldloop.Run(tmp_path / "arms/lr=1e-2/seed-0").metrics[-1]["reward_parts"]["lambda"] == 1
 
 
+def test_a_table_of_chats_is_fine_tuned_on_as_it_is(tmp_path, tiny_folder):
+    rows = [
+        {"messages": [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": "No."}]} for n in range(30)
+    ]
+    recipe = {"stages": [{"kind": "sft", "steps": 2, "tasks_per_step": 2, "lr": 1e-2}], "evaluation": {"every": 0}}
+    summary = worldloop.train(recipe, tmp_path, model=tiny_folder("llama"), envs=[datasets.Dataset.from_list(rows)])
+    assert summary["loss_after"] < summary["loss_before"]
+    assert {(row["metric"], row["well_formed"]) for row in worldloop.Run(tmp_path).metrics} == {("loss", None)}
+
+
+def test_a_watcher_can_stop_a_run_at_its_first_test_and_a_constant_has_no_ids(tmp_path, tiny_folder, caplog):
+    class Stops(Watcher):
+        def row(self, row):
+            self.stop()
+
+    assert worldloop.train(QUICK, tmp_path, model=tiny_folder("llama"), envs=noise_env(), watcher=Stops())["steps"] == 0
+    rows, short = table(str).add_column("answer", ["7"] * 30), {"max_tokens": 2}
+    scored = worldloop.evaluate(rows, tiny_folder("llama"), rewards=lambda completion_ids: [1.0], agent=short)
+    assert "constant" not in scored.controls and "takes completion_ids" in caplog.text
+
+
 def needs_a_column(completions, solutoin, **columns):
     return [0.0] * len(completions)
 
@@ -241,6 +263,10 @@ def needs_a_column(completions, solutoin, **columns):
         (lambda model: {"model": peft.get_peft_model(model, peft.LoraConfig()).get_base_model()}, "adapter inside"),
         (lambda _: {"processor": object()}, "goes with a loaded model"),
         (lambda _: {"envs": noise_env()()}, "pass the class Noise"),
+        (lambda _: {"watcher": Asks}, "watcher must be an instance"),
+        (lambda _: {"envs": [[{"question": "a"}]]}, "Dataset.from_list"),
+        (lambda _: {"envs": "chats.jsonl"}, "option data of dataset or chats"),
+        (lambda _: {"envs": lambda: gymnasium.make("Pendulum-v1")}, "as gym:Pendulum-v1"),
         (lambda _: {"envs": dict}, "must be a subclass of worldloop.Env, or a function"),
         (lambda _: {"envs": lambda: 3}, "must return a worldloop.Env, and not int"),
         (lambda _: {"envs": lambda size: 3}, "missing a required argument: 'size'"),

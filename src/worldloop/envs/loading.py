@@ -94,6 +94,10 @@ def source_file(name: str) -> Path | None:
 def _import_class(name: str) -> type[Env]:
     if is_address(name):
         raise UsageError(f"a server's name begins with its protocol; write one of {FORMS}")
+    if name.endswith((".jsonl", ".json", ".csv", ".parquet")):
+        raise UsageError(
+            f"a file is the option data of dataset or chats, as {{name: chats, options: {{data: {name}}}}}"
+        )
     if ":" not in name and not name.endswith(".py"):
         if re.search(r"-v\d+$", name):
             raise UsageError(f'unknown environment "{name}"; did you mean "gym:{name}"?')
@@ -101,6 +105,7 @@ def _import_class(name: str) -> type[Env]:
             f'unknown environment "{name}", and your own is written file.py:Class; {suggest(name, BUILT_IN)}'
         )
     found = import_named(name, "class", lambda value: _is_env(value) and value is not Env)
+    _refuse_gymnasium(found)
     if is_object(name) and callable(found) and not isinstance(found, type):
         return type("Factory", (_Factory,), {"name": name, "make": staticmethod(found)})
     if not _is_env(found) and hasattr(found, "system_prompt"):
@@ -131,6 +136,7 @@ class _Factory(Env):
 
         def checked() -> Env:
             if not isinstance(env := cls.make(**with_objects(dict(options))), Env):
+                _refuse_gymnasium(env)
                 raise UsageError(f"{cls.name} must return a worldloop.Env, and not {type(env).__name__}")
             if any(env is other for other in made):
                 raise UsageError(f"{cls.name} must make a new environment at each call, since episodes run at once")
@@ -138,6 +144,13 @@ class _Factory(Env):
             return env
 
         yield checked
+
+
+def _refuse_gymnasium(value: object) -> None:
+    if not isinstance(value, type) and hasattr(value, "action_space") and hasattr(value, "unwrapped"):
+        raise UsageError(
+            f"a Gymnasium environment is named by its id, as gym:{getattr(getattr(value, 'spec', None), 'id', 'ID')}"
+        )
 
 
 def _is_env(value: object) -> bool:

@@ -10,7 +10,7 @@ from worldloop.concurrency import run_blocking
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Tasks
 from worldloop.episode import Ending, Episode, Message, Observation, Step, Turn, derive_seed
-from worldloop.errors import ContextFull, UsageError, first_line, suggest
+from worldloop.errors import ContextFull, UsageError, suggest
 from worldloop.model_loader import load_model, run_of
 from worldloop.models.base import Model, Request
 from worldloop.reasoning.tool_calls import flat_tools
@@ -139,7 +139,7 @@ def _of_export(name: str) -> AgentFile:
             folder = Path(hf_hub_download(name, NAME)).parent
         except Exception as error:  # The hub's client has many kinds of error.
             raise UsageError(
-                f"{name} is not a folder, and the hub gave no {NAME} for it: {first_line(error)}"
+                f"there is no folder {name}, and the hub gave no {NAME} for that name ({type(error).__name__})"
             ) from None
     if not (found := AgentFile.inside(folder)):
         raise UsageError(f"{name} has no {NAME}; name a run, a checkpoint, or what `worldloop export` wrote")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from importlib.resources import files
 from pathlib import Path
@@ -12,7 +13,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from jinja2 import Environment
 
-from worldloop.errors import RunError, UsageError, first_line, suggest
+from worldloop.errors import RunError, UsageError, first_line
 from worldloop.exports.agent import agent_file_of
 from worldloop.model_loader import load_for_saving
 from worldloop.models.loading import save_adapter, save_merged, saved_type
@@ -20,6 +21,7 @@ from worldloop.runs.agent_file import AgentFile
 from worldloop.runs.files import atomically
 from worldloop.runs.folder import RunFolder
 from worldloop.runs.forks import checkpoint_named
+from worldloop.runs.notebook import Run
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ _TYPES = ("float32", "bfloat16", "float16")
 
 
 def export(
-    source: str | Path,
+    source: str | Path | Run,
     out: str | Path,
     *,
     best: bool = False,
@@ -53,14 +55,19 @@ def export(
     Example:
         worldloop.export("runs/demo", "demo-agent", best=True)
     """
+    source, dtype = source.path if isinstance(source, Run) else source, dtype and str(dtype).removeprefix("torch.")
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"export takes the folder of a run or a checkpoint, and not a {type(source).__name__}")
     folder, (run, step) = Path(out), _chosen(Path(source), best)
     recipe, initial = run.recipe(), run.initial_folder()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists, and nothing in it is replaced; remove it, or choose another --out")
     if adapter and not recipe.model.lora:
         raise UsageError(f"{run.path} trained the whole model, and has no adapter; leave --adapter out")
-    if dtype and (adapter or dtype not in _TYPES):
-        raise UsageError(f"--dtype is for a merged model, and takes one of its types; {suggest(dtype, _TYPES)}")
+    if dtype and adapter:
+        raise UsageError("--dtype is for a merged model; leave it or --adapter out")
+    if dtype and dtype not in _TYPES:
+        raise UsageError(f'unknown --dtype "{dtype}"; choose from {", ".join(_TYPES)}')
     if push:
         _check_repository(push)
     stored, weights = agent_file_of(run), run.checkpoint(step) if step in run.checkpoints() else run.model

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from worldloop.errors import UsageError, first_line
+from worldloop.errors import UsageError
 from worldloop.models.policy_model import copy_weights
 
 _ADAPTER_FILE, _FROZEN_FILE = "initial_adapter.safetensors", "frozen.json"
@@ -44,7 +44,9 @@ class GivenModel:
             try:
                 processor = loader.from_pretrained(base.name_or_path)
             except Exception as error:  # The hub's client has many kinds of error.
-                raise UsageError(f"pass the model's processor or tokenizer too ({first_line(error)})") from error
+                raise UsageError(
+                    "pass the model's processor or tokenizer too, since none loads by the model's name"
+                ) from error
         wanted = transformers.ProcessorMixin if sees else transformers.PreTrainedTokenizerBase
         if not isinstance(processor, wanted):
             kind = "a processor, from AutoProcessor" if sees else "a tokenizer, from AutoTokenizer"

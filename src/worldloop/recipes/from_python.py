@@ -18,6 +18,11 @@ from worldloop.recipes.sections import Section
 from worldloop.recipes.yaml_reader import MAX_DEPTH
 
 RecipeSource = Recipe | Mapping[str, Any] | str | Path
+_CHAT_COLUMNS = ({"messages"}, {"conversations"}, {"conversation"}, {"prompt", "completion"}, {"instruction", "output"})
+
+
+class _Unnamed(str):
+    """The environment of a table for which the caller named none."""
 
 
 def is_table(value: Any) -> bool:
@@ -49,14 +54,16 @@ def as_data(value: Any, objects: dict[str, Any], key: object = None, depth: int 
 def env_entry(env: Any) -> Any:
     """One of `envs`, with a table as the `dataset` environment's option."""
     if is_table(env):
-        return {"name": "dataset", "options": {"data": env}}
+        return {"name": _Unnamed("dataset"), "options": {"data": env}}
     if isinstance(env, Mapping) and is_table(env.get("name")):
-        return {**env, "name": "dataset", "options": {"data": env["name"], **env.get("options", {})}}
+        return {**env, "name": _Unnamed("dataset"), "options": {"data": env["name"], **env.get("options", {})}}
     if isinstance(env, Env):
         raise UsageError(
             f"episodes run at once, each in an environment of its own; pass the class {type(env).__name__}, "
             "or a function that makes one, and not an instance"
         )
+    if isinstance(env, list):
+        raise UsageError("rows in a list are no environment; pass datasets.Dataset.from_list(rows)")
     return env
 
 
@@ -91,6 +98,11 @@ def table_options(options: Mapping[str, Any], has_custom_rewards: bool, strategy
     return {"check": "none", "verbatim": is_verbatim, **options} if has_custom_rewards else dict(options)
 
 
+def _has_chat_columns(table: Any) -> bool:
+    first = next(iter(table.values()), None) if isinstance(table, dict) else table
+    return any(columns <= {*(getattr(first, "column_names", None) or ())} for columns in _CHAT_COLUMNS)
+
+
 def _set_table_defaults(data: dict[str, Any], objects: Mapping[str, Any]) -> None:
     """Says how tables from Python are played, where the recipe does not. What is malformed is left to validation."""
 
@@ -103,8 +115,17 @@ def _set_table_defaults(data: dict[str, Any], objects: Mapping[str, Any]) -> Non
 
     is_custom = bool(inside(data.get("rewards"), "custom") or inside(data.get("rewards"), "own"))
     strategy, stages = inside(data.get("agent"), "strategy"), as_list(data.get("stages"))
+    for section, users in (
+        (data, [one for one in stages if not inside(one, "envs")]),
+        *((one, [one]) for one in stages),
+    ):
+        is_supervised = all(inside(one, "kind") == "sft" and not inside(one, "teacher") for one in users)
+        for table in (one for one in tables_in(section) if isinstance(one.get("name"), _Unnamed)):
+            holds_chats = users and is_supervised and _has_chat_columns(objects[table["options"]["data"]])
+            table["name"] = "chats" if holds_chats else "dataset"
     for table in (table for section in (data, data.get("evaluation"), *stages) for table in tables_in(section)):
         if table.get("name") == "dataset":
             table["options"] = table_options(table["options"], is_custom, strategy)
-    if tables_in(data) and tables_in(data) == data["envs"] and isinstance(data.setdefault("agent", {}), dict):
+    asked = [table for table in tables_in(data) if table.get("name") != "chats"]
+    if asked and asked == data["envs"] and isinstance(data.setdefault("agent", {}), dict):
         data["agent"].setdefault("strategy", "raw" if is_custom else "free_think")

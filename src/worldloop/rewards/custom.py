@@ -93,6 +93,8 @@ class CustomReward(Reward):
 
     async def _of_batch(self, group: Sequence[Episode]) -> Any:
         """As in TRL, a column that a task lacks is None, and None or NaN for a result means that it does not apply."""
+        if "completion_ids" in self._batch and not all(episode.turns[0].reply.trace for episode in group):
+            raise UsageError(f"{self.name} takes completion_ids, which only a local model's own replies have")
         rows = list(map(batch_arguments, group))
         takes_all = any(one.kind is _KEYWORDS for one in self._batch.values())
         names = [*self._needed(), *(name for row in rows for name in row if takes_all or name in self._batch)]

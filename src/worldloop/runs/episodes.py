@@ -132,6 +132,7 @@ def as_record(episode: Episode, representation: Representation) -> dict[str, Any
         "metric": episode.metric,
         "score": episode.score,
         "reference": episode.reference and {key: getattr(episode.reference, key) for key in _REFERENCE_KEYS},
+        **({"chat": True} if episode.chat else {}),
         "turns": [_turn(turn, representation) for turn in episode.turns],
         "last_observation": _observation(episode.last_observation or Observation()),
     } | _synonyms(episode)

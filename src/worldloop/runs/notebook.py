@@ -83,6 +83,8 @@ def scores_html(title: str, rows: Sequence[tuple[str, Mapping[str, Any]]], episo
 @contextmanager
 def progress_shown(watcher: Watcher | None) -> Iterator[Watcher]:
     """The watcher for a job that was called from Python. In a notebook it also shows the progress, for the block."""
+    if watcher is not None and (isinstance(watcher, type) or not callable(getattr(watcher, "row", None))):
+        raise UsageError(f"watcher must be an instance of a subclass of worldloop.Watcher, and not {watcher!r:.80}")
     if (shell := _shell()) is None:
         yield watcher or Watcher()
         return

@@ -15,6 +15,7 @@ from worldloop.models.renderer import ChatRenderer, processor_errors
 from worldloop.rollout.scores import by_env, clustered_measure, score_row
 from worldloop.training.batch import samples_of, traces_of
 from worldloop.training.learner import Learner
+from worldloop.training.run_logger import NOT_SAMPLED
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def loss_row(scored: Sequence[Scored]) -> dict[str, Any]:
     """A row of metrics whose score is the loss. For a mix, each environment's is under `by_env`."""
     episodes, figures = [episode for episode, _ in scored], loss_figures(scored)
     row: dict[str, Any] = score_row(episodes) | figures
-    row |= {"success_rate": None, "success_interval": None, "measures": {}}
+    row |= NOT_SAMPLED
     row |= {"metric": LOSS, "score": figures[LOSS], "score_interval": figures["loss_interval"]}
     if len(labels := sorted(by_env(episodes))) > 1:
         row["by_env"] = {label: loss_row([one for one in scored if one[0].env == label]) for label in labels}

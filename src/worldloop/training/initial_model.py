@@ -74,9 +74,10 @@ def keep_given_model(recipe: Recipe, run: RunFolder) -> None:
             write_checksums(partial)
         run.note(given_models=[model.digest()])
     elif model.digest() not in run.noted("given_models", ()):
+        parent = run.noted("parent", {}).get("run")
         raise UsageError(
-            f"the model has other weights than the run in {run.path} began with or left in it; "
-            "pass that model, or choose another folder for a new run"
+            f"the model has other weights than the run in {parent or run.path} began with or left in it; pass that "
+            f"model, or {'leave from_checkpoint out and ' * bool(parent)}choose another folder for a new run"
         )
 
 

@@ -83,10 +83,14 @@ async def run_stages(context: RunContext) -> dict[str, Any]:
     logger, evaluator = context.logger, Evaluator(context.collector, context.task_mix, context.logger)
     if logger.step:
         log.info("resuming from step %d", logger.step)
+        if logger.run.noted("parent", {}).get("step") == stage_ends(context.recipe)[-1]:
+            log.warning("the fork has no steps left to take; raise the last stage's steps, or add a stage")
     else:
         await evaluator.test()
     for index, settings in enumerate(context.recipe.stages):
         if index >= logger.progress.stage and settings.steps:
+            if logger.step < stage_ends(context.recipe)[index] and "stop" in take_requests(logger.watcher):
+                return logger.stop()  # It was asked for during a test.
             kind = STAGE_KINDS[settings.kind]
             async with kind.open_actor(context, settings) as actor:
                 if not await run_stage(kind(context, index, actor), evaluator):

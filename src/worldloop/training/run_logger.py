@@ -136,6 +136,10 @@ class HealthChecks:
             log.warning("%s", message)
 
 
+NOT_SAMPLED: Row = {"success_rate": None, "success_interval": None, "well_formed": None, "measures": {}}
+"""The figures that mean nothing for a chat's own replies."""
+
+
 def stage_ends(recipe: Recipe) -> list[int]:
     """The step at which each stage ends."""
     return list(itertools.accumulate(stage.steps for stage in recipe.stages))
@@ -241,6 +245,8 @@ class RunLogger:
             | reward_row(episodes.rewarded)
             | repetition(episodes.rewarded)
         )
+        if all(episode.chat for episode in episodes.sampled):
+            row |= NOT_SAMPLED | {"metric": LOSS, "score": metrics.get(LOSS), "score_interval": None}
         row |= {"env_steps": dict(steps), "learned_episodes": len(episodes.kept), **episodes.metrics}
         self.log("train", row | metrics)
 

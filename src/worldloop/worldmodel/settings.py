@@ -77,7 +77,7 @@ class SimulatorSettings(Section):
     domain: DomainName = "text"
     """With `task`: its domain."""
     tools: list[dict[str, Any]] = []
-    """The tools' schemas, for `task` and for trajectories that have none."""
+    """The tools' schemas, for `task` and for trajectories whose log listed none."""
     instruction: str = ""
     """Tells the world model how to behave, throughout an episode."""
     turn_instructions: dict[str | int, str] = {}

@@ -118,7 +118,7 @@ class Trajectory:
     @property
     def task_name(self) -> str:
         """What all runs of one task share."""
-        return self.task or self.id
+        return self.task_id or self.task or self.id
 
     @property
     def own_split(self) -> Split:

@@ -75,6 +75,9 @@ function turnView(turn, index, scale, question) {
   );
 }
 
+const chatTurnView = (turn, index) =>
+  html("div", { class: "card turn" }, observationView(turn.observation), html("div", {}, html("h3", {}, `The chat's reply ${index + 1}`), pre(turn.reply)));
+
 const isUnchecked = (episode) => episode.reference?.checked === false;
 
 const outcome = (episode) =>
@@ -82,9 +85,10 @@ const outcome = (episode) =>
 
 const isScored = (episode) => episode.metric !== "success" && !episode.error;
 
-const headline = (episode) => (isScored(episode) ? `${episode.metric} ${fixed(episode.score, 3)}` : outcome(episode));
+const headline = (episode) =>
+  isScored(episode) ? `${episode.metric} ${fixed(episode.score, 3)}` : episode.chat && !episode.error ? "chat" : outcome(episode);
 
-const tone = (episode) => (isScored(episode) || isUnchecked(episode) ? "" : episode.success ? "good" : "bad");
+const tone = (episode) => (isScored(episode) || isUnchecked(episode) || episode.chat ? "" : episode.success ? "good" : "bad");
 
 const totalReward = (episode) => sum(episode.turns.flatMap((turn) => Object.values(turn.rewards)));
 
@@ -95,7 +99,9 @@ const largestAdvantage = (episodes) =>
     .reduce((most, [, advantage]) => Math.max(most, Math.abs(advantage)), 1e-3);
 
 const episodeView = (episode, scale) => [
-  ...episode.turns.map((turn, index) => turnView(turn, index, scale, episode.reference && turn === episode.turns.at(-1) && episode)),
+  ...episode.turns.map((turn, index) =>
+    episode.chat ? chatTurnView(turn, index) : turnView(turn, index, scale, episode.reference && turn === episode.turns.at(-1) && episode),
+  ),
   html(
     "div",
     { class: "card turn" },
@@ -105,7 +111,7 @@ const episodeView = (episode, scale) => [
       {},
       html("h3", { class: tone(episode) }, episode.error ? "failed" : `${headline(episode)}, ${episode.ending.replace("_", " ")}`),
       pre(episode.error),
-      html("div", {}, `Total reward ${signed(totalReward(episode))}`),
+      !episode.chat && html("div", {}, `Total reward ${signed(totalReward(episode))}`),
       html("details", {}, html("summary", {}, "Instructions"), pre(episode.instructions)),
       episode.history?.length
         ? html("details", {}, html("summary", {}, "Earlier turns"), episode.history.map((message) => pre(message.text)))
@@ -189,7 +195,7 @@ function episodeBrowser(runs) {
 
   function listButton(episode) {
     const task = html("div", { class: "faint" }, `${episode.env}, seed ${episode.seed}`, set.value === "all" && html("div", {}, episode.set.name));
-    const button = html("button", {}, html("span", { class: tone(episode) }, headline(episode)), ` ${signed(totalReward(episode))}`, task);
+    const button = html("button", {}, html("span", { class: tone(episode) }, headline(episode)), !episode.chat && ` ${signed(totalReward(episode))}`, task);
     button.addEventListener("click", () => {
       changeAddress({ at: "episodes", set: set.value, episode: episode.address });
       show();

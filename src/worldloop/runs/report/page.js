@@ -29,7 +29,7 @@ function scores(runs) {
       [runs.length > 1 && `${run.name}: `, name, row.held_out === false && " (not held out)"],
       [html("strong", {}, fixed(row.score, 3)), row.metric === title || row.metric === "mixed" ? "" : ` ${row.metric}`],
       row.score_interval.map((bound) => fixed(bound)).join(" to "),
-      ...[row.mean_reward, row.state_accuracy, row.prediction_accuracy, row.well_formed].map((value) => fixed(value)),
+      ...[row.metric === "loss" ? null : row.mean_reward, row.state_accuracy, row.prediction_accuracy, row.well_formed].map((value) => fixed(value)),
       ...[row.episodes, row.errors].map(String),
     ]),
   );
