@@ -135,7 +135,7 @@ def test_lora_is_merged_in_the_bases_own_type_or_written_alone(tmp_path, tiny_fo
     ("arguments", "message"),
     [
         ({"adapter": True}, "has no adapter"),
-        ({"dtype": "bf16"}, "--dtype is for a merged model"),
+        ({"dtype": "bf16"}, 'unknown --dtype "bf16"'),
         ({"push": "a/b/c"}, "--push takes a repository"),
         ({"out": "."}, "nothing in it is replaced"),
         ({"source": "."}, "neither a run nor a checkpoint"),

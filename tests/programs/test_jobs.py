@@ -130,6 +130,8 @@ def test_a_served_run_replies_as_eval_does_and_only_to_its_token(tmp_path):
             chat = openai.OpenAI(base_url=f"{url}/v1", api_key=token).chat.completions.create(**asked)
             message = anthropic.Anthropic(base_url=url, api_key=token).messages.create(**asked, max_tokens=6)
             assert chat.choices[0].message.content == message.content[0].text == turn.reply.text
+            whole = openai.OpenAI(base_url=f"{url}/v1", api_key=token).responses.create(model="m", input="Go.")
+            assert whole.status == "completed"
             with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
                 anthropic.Anthropic(base_url=url, api_key="other").messages.create(**asked, max_tokens=6)
         finally:

@@ -18,7 +18,7 @@ import pytest
 from PIL import Image
 
 from tests.programs.clients import Script, roll_out, say, user, write_tasks
-from worldloop import Ending, UsageError
+from worldloop import Ending, UsageError, load_recipe
 from worldloop.envs.program.tasks import Options, command_for, read_tasks
 from worldloop.episode import Reply, Tokens, TokenTrace
 from worldloop.errors import BudgetSpent, ContextFull, ModelError
@@ -122,7 +122,7 @@ def test_a_limit_that_the_model_runs_into_earns_0_and_is_trained_on(tmp_path, pr
     (by_tokens,) = roll_out(model, tmp_path, program, max_tokens=3)
     found = [(one.ending, len(one.turns), one.reward, one.trainable) for one in (by_calls, by_tokens)]
     assert found == [(Ending.TURN_LIMIT, 3, 0, True), (Ending.TURN_LIMIT, 2, 0, True)]
-    assert model.requests[-1].sampling.max_tokens == 1
+    assert model.requests[-1].sampling.max_tokens == 1 and by_calls.turns[-1].results[-1].measures["reached_limit"]
 
 
 def test_a_failure_of_the_model_is_not_the_programs(tmp_path):
@@ -189,6 +189,7 @@ def test_a_sandboxed_program_reaches_the_endpoint_and_none_of_the_users_files(tm
     [
         (["python agent.py"], {}, 'no program "python agent.py"'),
         (["echo", "{question}", "{anser}"], {}, 'no column "anser"; did you mean "answer"'),
+        (["echo"], {"timeout": 5}, "stands beside options, or is --timeout"),
         (["echo"], {"score": "json:loads"}, r"must be a function that takes \(task, output\)"),
         (lambda client, task: 1, {}, "must be an async function"),
         (asyncio.sleep, {"sandbox": True}, "sandbox is for a command"),
@@ -220,3 +221,22 @@ def test_tasks_come_from_any_table_and_keep_their_splits(tmp_path):
     (tmp_path / "c.jsonl").write_text(json.dumps({"text": "x" * 130_000}))
     with pytest.raises(UsageError, match=r"c\.jsonl.* more than 120,000 bytes"):
         read_tasks(Options(["x"], tasks=str(tmp_path / "c.jsonl")), tmp_path)
+
+
+def test_a_table_of_one_column_is_read_and_one_saved_by_columns_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("question\nOne; please\nTwo\n")
+    tasks = read_tasks(Options(["x", "{question}"], tasks=str(tmp_path / "a.csv")), tmp_path)
+    assert tasks.rows == ['{"question": "One; please"}', '{"question": "Two"}']
+    for columns in ({"question": ["a", "b"], "n": [1, 2]}, {"question": {"0": "a", "1": "b"}}):
+        (tmp_path / "b.json").write_text(json.dumps(columns))
+        with pytest.raises(UsageError, match="holds columns, and not rows"):
+            read_tasks(Options(["x", "{question}"], tasks=str(tmp_path / "b.json")), tmp_path)
+
+
+def test_a_command_runs_in_the_folder_of_a_recipe_that_has_its_module(tmp_path):
+    (tmp_path / "shop").mkdir()
+    envs = [{"name": "program", "options": {"command": ["python", "-m", "shop"], "tasks": "a.csv"}}]
+    (tmp_path / "a.yaml").write_text(
+        json.dumps({"model": "nano", "envs": envs, "stages": [{"kind": "rl", "steps": 1, "lr": 1e-4}]})
+    )
+    assert load_recipe(tmp_path / "a.yaml").envs[0].options["folder"] == str(tmp_path)

@@ -99,7 +99,8 @@ class Session:
             pending.written = str
         answers = []
         for reply, request, number in zip(replies, requests, numbers, strict=True):
-            answers.append(answer := self._answer(reply, call, request))
+            knows_limit = call.max_tokens == request.sampling.max_tokens
+            answers.append(answer := replace(answer_of(reply, call, request.seed), knows_limit=knows_limit))
             text = reply.text if answer.calls or not reply.calls else answer.text
             calls = tuple(answer.calls.values())
             message = Message("assistant", Observation(text), reply.trace, calls, reply.reasoning_content)
@@ -113,9 +114,6 @@ class Session:
         sampling = replace(self.sampling, stop=call.stop, **{k: v for k, v in asked.items() if v is not None})
         seed = secrets.randbits(31) if call.seed is None else derive_seed(call.seed, choice)
         return Request(matched.messages, sampling, seed, True, 0, call.tools, required_tool=call.required_tool)
-
-    def _answer(self, reply: Reply, call: ApiCall, request: Request) -> Answer:
-        return answer_of(reply, call, request.seed)
 
     def _keep(self, call: ApiCall, matched: Matched, reply: Reply, given: Given) -> None:
         self._history.add(matched, given)
@@ -210,9 +208,6 @@ class EpisodeSession(Session):
         sampling = replace(self.sampling, max_tokens=most, stop=(*self.sampling.stop, *call.stop))
         messages, seed = tuple(map(self._shown, matched.messages)), derive_seed(self._stream, number)
         return Request(messages, sampling, seed, True, self._stream, call.tools, required_tool=call.required_tool)
-
-    def _answer(self, reply: Reply, call: ApiCall, request: Request) -> Answer:
-        return replace(answer_of(reply, call, request.seed), knows_limit=call.max_tokens == request.sampling.max_tokens)
 
     def _keep(self, call: ApiCall, matched: Matched, reply: Reply, given: Given) -> None:
         super()._keep(call, matched, reply, given)

@@ -60,5 +60,8 @@ def require_known(name: str, taker: Callable[..., object], options: Iterable[str
                 raise UsageError(f'{name} has no option "{option}"; write it as {outer}={{{inner}: VALUE}}')
             if option not in known and str(option).partition(":")[0] in known:
                 raise UsageError(f'{name} has no option "{option}"; put a space after the colon')
+            if option not in known and option in ("timeout", "max_turns", "actions_per_turn", "workers"):
+                flag = "--" + option.replace("_", "-")
+                raise UsageError(f'{name} has no option "{option}"; in a recipe it stands beside options, or is {flag}')
             if option not in known:
                 raise UsageError(f'{name} has no option "{option}"; {suggest(option, known)}')

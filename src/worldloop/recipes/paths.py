@@ -83,7 +83,7 @@ def _anchored_env(name: str, options: dict[str, Any], folders: Sequence[Path]) -
             model["prompts"] = _found(model["prompts"], folders)
     if name == "program" and isinstance(command := options.get("command"), list) and not options.get("folder"):
         # It runs in the first of the folders that has a file which it names.
-        named = (base for base in folders for word in map(Path, map(str, command)) if _is_file_in(base, word))
+        named = (base for base in folders for word in command if _is_in(base, str(word)))
         options["folder"] = str(next(named, Path.cwd()).resolve())
     if name == "program" and isinstance(options.get("simulator"), dict):
         _anchored_env("simulator", options["simulator"], folders)
@@ -92,8 +92,10 @@ def _anchored_env(name: str, options: dict[str, Any], folders: Sequence[Path]) -
     return anchor(name, folders)
 
 
-def _is_file_in(folder: Path, name: Path) -> bool:
-    return not name.is_absolute() and os.path.isfile(folder / name)  # noqa: PTH113
+def _is_in(folder: Path, word: str) -> bool:
+    """Whether a word of a command names a file in the folder, or a Python module there."""
+    names = (word, module := word.replace(".", "/"), f"{module}.py") if word[:1] not in ("", "/") else ()
+    return any(os.path.exists(folder / name) for name in names if name[0] != "/")  # noqa: PTH110
 
 
 def _anchor_model(section: dict[str, Any], key: str, folders: Sequence[Path]) -> None:

@@ -96,7 +96,10 @@ class RubricReward(Reward):
 
 
 def _turns(episode: Episode) -> list[dict[str, str]]:
-    return [{"shown": turn.observation.text, "reply": written(turn.reply)} for turn in episode.turns]
+    turns = [{"shown": turn.observation.text, "reply": written(turn.reply)} for turn in episode.turns]
+    if episode.turns[-1].call and episode.last_observation:
+        turns[-1]["program_output"] = episode.last_observation.text
+    return turns
 
 
 def _answer(episode: Episode) -> str | None:

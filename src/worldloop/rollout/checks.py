@@ -226,7 +226,8 @@ async def _splits(subject: _Subject) -> Verdict:
     keys: set[str] = set()
     async with subject.borrow() as handle:
         if declared := await handle.splits():
-            return "ok", "declares " + ", ".join(f"{len(tasks)} {split} tasks" for split, tasks in declared.items())
+            counts = ", ".join(f"{len(tasks)} {split} tasks" for split, tasks in declared.items())
+            return "ok" if all(map(len, declared.values())) else "note", f"declares {counts}"
         for seed in range(_SPLIT_SEEDS):
             await handle.reset(seed)
             if (key := await handle.task_key()) is None:

@@ -56,6 +56,8 @@ async def run_program(
         error = f"{spec.label}: {str(failure).removeprefix(f'{spec.label}: ')}"
         if session.limit and isinstance(failure, Crashed):
             last, error = Step(Observation(str(failure)), terminated=True), None
+    if last:
+        last = replace(last, measures={**last.measures, "reached_limit": float(bool(session.limit))})
     if session.failure and not isinstance(session.failure, EpisodeError):
         raise session.failure
     if session.failure:
@@ -152,7 +154,7 @@ def _turn(one: Recorded, parent: int | None, children: Sequence[Recorded], is_fi
         one.reply,
         {"answer": answer.text},
         tuple(as_action(call) for call, _ in played),
-        all(call.well_formed for call in one.reply.calls) and not answer.cut,
+        all(call.well_formed for call in one.reply.calls),
         rewards={"task": 0.0},
         results=tuple(Step(result) for _, result in played),
         call=ModelCall(messages, tuple(one.tools), one.given.number, parent, one.matched.start),

@@ -219,9 +219,7 @@ async def _commands(options: Options, scratch: Path) -> AsyncIterator[Start]:
     if options.sandbox:
         require_sandbox(_LIMITS, mounts)
     elif "{" not in program and not shutil.which(folder / program if os.sep in program else program):
-        raise UsageError(
-            f'there is no program "{program}" to run; give its path, and each argument as a word of its own'
-        )
+        raise UsageError(f'there is no program "{program}" that can be run; give its path, and each argument apart')
     relay = files(__package__).joinpath("relay.py").read_text(encoding="utf-8")
 
     async def start(task: str, access: Access) -> str:

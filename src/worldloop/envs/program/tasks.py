@@ -115,10 +115,22 @@ def read_tasks(options: Options, scratch: Path) -> ProgramTasks:
     named = [found[2] for word in options.command for found in _FIELD.finditer(str(word)) if found[2]]
     columns = {"question": next(filter(str.isidentifier, named), None)}
     table = TableOptions(
-        options.tasks, options.validation, options.test, options.subset, columns, encoding=options.encoding
+        options.tasks,
+        options.validation,
+        options.test,
+        options.subset,
+        columns,
+        encoding=options.encoding,
+        check="none",
     )
     rows, keys, declared, skips = list[str](), list[str](), list[int](), Skips()
-    for row in rows_of(table, skips):
+    try:
+        found = list(rows_of(table, skips))
+    except UsageError as error:  # Its advice may be about the option `columns`, which only a dataset has.
+        raise UsageError(str(error).partition("\nName the columns")[0]) from None
+    if len(found) == 1 and _holds_columns(found[0].cells):
+        raise UsageError(f'{found[0].where} holds columns, and not rows; save it as to_json(orient="records") does')
+    for row in found:
         task = _with_files(row.cells, row.folder, scratch)
         rows.append(text := json.dumps(task, ensure_ascii=False, default=str))
         try:
@@ -138,6 +150,11 @@ def read_tasks(options: Options, scratch: Path) -> ProgramTasks:
     digests = np.array([int(key, 16) for key in keys], np.uint64)
     splits = split_rows(digests, np.array(declared), np.ones(len(rows), bool))
     return ProgramTasks(rows, keys, splits, hashlib.sha256("".join(sorted(keys)).encode()).hexdigest()[:24])
+
+
+def _holds_columns(cells: Mapping[str, Any]) -> bool:
+    lengths = {len(cell) if isinstance(cell, list | dict) else 0 for cell in cells.values()}
+    return len(lengths) == 1 and lengths.pop() > 1
 
 
 def _with_files(cell: Any, folder: Path, scratch: Path) -> Any:

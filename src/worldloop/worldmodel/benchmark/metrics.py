@@ -160,7 +160,7 @@ async def drift(
 
 def replayed(logs: LoggedTurns, trajectory: Trajectory, index: int, style: Style) -> Answer | None:
     turn = logs.replay(trajectory.up_to(index), trajectory.turns[index].action)
-    return turn and Answer(f"<predicted_observation>{shown(turn, style)}</predicted_observation>")
+    return None if turn is None else Answer(f"<predicted_observation>{shown(turn, style)}</predicted_observation>")
 
 
 def _with_prediction(trajectory: Trajectory, index: int, prediction: str, style: Style) -> Trajectory:
