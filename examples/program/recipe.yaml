@@ -10,7 +10,7 @@ envs:
       function: agent.py:answer
       tasks: tasks.jsonl
       score: shop.py:check
-agent: {max_tokens: 28, temperature: 1.0}
+agent: {max_tokens: 48, temperature: 1.0}
 stages:
   - name: warm_start
     kind: sft

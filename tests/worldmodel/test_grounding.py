@@ -21,11 +21,11 @@ from worldloop.worldmodel.grounding import CHARACTERS_PER_TOKEN, LoggedTurns
 TOOLS = tuple({"name": name, "parameters": {"type": "object"}} for name in ("get_order", "get_user", "cancel", "peek"))
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     return json.dumps({"name": name, "arguments": arguments})
 
 
-def turn(name, result, **arguments):
+def turn(name, result, /, **arguments):
     return Transition(call(name, **arguments), json.dumps(result))
 
 
