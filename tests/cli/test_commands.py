@@ -59,15 +59,15 @@ def test_a_recipe_prints_as_valid_json_on_an_ascii_terminal(tmp_path):
 def test_list_names_everything_and_prints_a_recipe(cli):
     listed = json.loads(cli("list", "--json")[1])
     assert list(listed["recipes"]) == [
-        *("agentworld-sim", "dataset-smolvlm", "demo", "demo-sim", "eight-gpus", "frozenlake-nano"),
+        *("agentworld-sim", "chats-smollm", "dataset-smolvlm", "demo", "demo-sim", "eight-gpus", "frozenlake-nano"),
         *("frozenlake-smolvlm", "many-machines", "mcp-nano", "mcp-sim", "mcp-warm-up", "navigation-nano", "one-gpu"),
         *("shapes-nano", "sokoban-nano", "starter", "study", "vagen-base", "vagen-frozenlake", "vagen-full"),
         *("vagen-manipulation", "vagen-navigation", "vagen-sokoban", "vagen-svg", "wm-mcp", "wm-terminal"),
     ]
     assert list(listed["environments"]) == [
         *("frozenlake", "sokoban", "navigation", "manipulation", "svg"),
-        *("dataset", "shapes", "terminal", "mcp", "swe", "search", "web", "perturbed", "simulated_user", "logs"),
-        *("next_observation", "simulator"),
+        *("dataset", "chats", "program", "shapes", "terminal", "mcp", "swe", "search", "web", "perturbed"),
+        *("simulated_user", "logs", "next_observation", "simulator"),
     ]
     assert {"grpo", "gspo"} <= listed["algorithms"].keys()
     assert "model: nano" in cli("list", "demo")[1]

@@ -21,7 +21,8 @@ FILES = {
     "reach.py": blocks("docs/tutorial.md", "python")[0],
     "reach.yaml": blocks("docs/tutorial.md", "yaml")[0],
     "reach-smolvlm.yaml": blocks("docs/tutorial.md", "yaml")[1],
-    "logs/chat.json": json.dumps(CHAT),
+    "logs/chat.json": json.dumps(CHAT | {"metadata": {"customer": "ann"}}),
+    "tools.json": '[{"name": "cancel", "parameters": {"type": "object"}}]',
     "chats.jsonl": json.dumps(CHAT),
     "calls.jsonl": '{"trace": 1, "step": 1, "call": {"name": "cancel", "input": {}}, "result": "done"}',
     "AgentWorldBench/mcp_test.jsonl": '{"task": "mcp", "id": 1, "prompt": ["cancel(7)"], "response": ["done"]}',
@@ -41,6 +42,8 @@ def furnish(folder):
         (folder / name).write_text(text, encoding="utf-8")
     (folder / "session.json.gz").write_bytes(gzip.compress(json.dumps(CHAT).encode()))
     pyarrow.parquet.write_table(pyarrow.table({"question": ["1 + 1?"], "answer": ["2"]}), folder / "other.parquet")
+    event = {"trace": 1, "name": "cancel", "input": "{}", "output": "done", "type": "tool", "status": "ok"}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([event]), folder / "events.parquet")
 
 
 def any_model(request):
