@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -74,7 +74,8 @@ def run_interruptibly(job: Coroutine[Any, Any, Result]) -> Result:
         # Launchers such as make and timeout pass a signal on to a process that has had it already.
         if len(signals) == 1:
             at_once = b" Signal twice more to stop at once." * may_exit
-            os.write(2, b"\nSaving and closing before stopping." + at_once + b"\n")
+            with suppress(OSError):  # The reader of a pipe may have got the same Ctrl-C, and left.
+                os.write(2, b"\nSaving and closing before stopping." + at_once + b"\n")
             started.add_done_callback(cancel)
         elif len(signals) > 2 and may_exit:
             os._exit(128 + number)

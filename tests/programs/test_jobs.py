@@ -135,7 +135,9 @@ def test_a_served_run_replies_as_eval_does_and_only_to_its_token(tmp_path):
             with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
                 anthropic.Anthropic(base_url=url, api_key="other").messages.create(**asked, max_tokens=6)
         finally:
+            server.stderr.close()  # as `| head` would
             server.send_signal(signal.SIGINT)
+            server.wait(60)
 
 
 def test_serve_needs_a_token_beyond_loopback(cli, monkeypatch):
