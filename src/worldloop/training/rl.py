@@ -239,7 +239,8 @@ def assign_credit(
         bootstrap = _bootstrap(episodes, learner)
     groups = torch.tensor([episode.group for episode in episodes])
     rollouts = Rollouts(episodes, mask, rewards, groups, values, bootstrap)
-    estimate = estimate_over_branches(rollouts, algorithm)
+    of_programs = any(turn.call for episode in episodes for turn in episode.turns)
+    estimate = (estimate_over_branches if of_programs else estimator_named(algorithm.advantage))(rollouts, algorithm)
     if learner.critic and estimate.returns is not None:
         valued = mask if estimate.valued is None else estimate.valued
         batch = replace(batch, old_values=values[mask], returns=estimate.returns[mask], has_return=valued[mask])

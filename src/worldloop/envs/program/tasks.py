@@ -153,7 +153,10 @@ def read_tasks(options: Options, scratch: Path) -> ProgramTasks:
 
 
 def _holds_columns(cells: Mapping[str, Any]) -> bool:
-    lengths = {len(cell) if isinstance(cell, list | dict) else 0 for cell in cells.values()}
+    def is_column(cell: Any) -> bool:
+        return isinstance(cell, list) or (isinstance(cell, dict) and all(str(key).isdecimal() for key in cell))
+
+    lengths = {len(cell) if is_column(cell) else 0 for cell in cells.values()}
     return len(lengths) == 1 and lengths.pop() > 1
 
 
