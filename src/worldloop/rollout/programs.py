@@ -138,7 +138,7 @@ def _turns(recorded: Sequence[Recorded], last: Step | None) -> tuple[Turn, ...]:
     if last and turns:
         turn = turns.pop()
         actions, results = (
-            (*turn.actions, turn.fields["answer"] or write_calls(turn.reply.calls)),
+            (*turn.actions, turn.fields["answer"]),
             (*turn.results, last),
         )
         turns.append(replace(turn, actions=actions, results=results, rewards={"task": last.reward}))
@@ -152,7 +152,7 @@ def _turn(one: Recorded, parent: int | None, children: Sequence[Recorded], is_fi
     return Turn(
         Observation(*_parts(new)),
         one.reply,
-        {"answer": answer.text},
+        {"answer": "\n".join(filter(None, [answer.text, write_calls([*answer.calls.values()])]))},
         tuple(as_action(call) for call, _ in played),
         all(call.well_formed for call in one.reply.calls),
         rewards={"task": 0.0},
