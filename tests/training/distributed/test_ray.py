@@ -114,7 +114,12 @@ def test_a_cluster_that_is_too_small_is_refused(address, tmp_path, setting, mess
 def test_python_objects_and_a_watchers_request_reach_rays_processes(address, tiny_folder, tmp_path):
     model, tokenizer = loaded(tiny_folder("llama"))
     before, cluster = logits_of(model), {"learners": 1, "workers": 1, "address": address.partition("=")[2]}
-    objects = {"model": model, "processor": tokenizer, "envs": noise_env(), "rewards": lambda completions: [2, 2]}
+    objects = {
+        "model": model,
+        "processor": tokenizer,
+        "envs": noise_env(),
+        "rewards": lambda completions: [2] * len(completions),
+    }
     summary = train(with_steps(1000) | {"cluster": cluster}, tmp_path, watcher=Asks(stop=1), **objects)
     assert summary["stopped"] and summary["steps"] == len(steps_of(tmp_path)) < 1000
     assert steps_of(tmp_path)[0]["reward_parts"]["lambda"] == 2 and not logits_of(model).equal(before)
@@ -126,9 +131,9 @@ def test_a_program_calls_an_endpoint_on_a_worker_that_samples_from_vllm(address,
         return hash(messages[-1]["content"]) % 100 / 100
 
     envs = [{"name": "program", "options": {"function": talks, "tasks": write_tasks(tmp_path)}}]
-    with serving(Vllm(tiny_folder("llama"))) as url:
+    with serving(Vllm(tiny_folder("qwen2_5_vl"))) as url:
         cluster = {"workers": 1, "address": address.partition("=")[2], "vllm": [url]}
-        model = {"name": str(tiny_folder("llama")), "lora": {"rank": 2}}
+        model = {"name": str(tiny_folder("qwen2_5_vl")), "lora": {"rank": 2}}
         train(with_steps(2) | {"cluster": cluster}, tmp_path / "run", model=model, envs=envs)
     rows = steps_of(tmp_path / "run")
     assert [row["mean_turns"] for row in rows] == [2, 2]
