@@ -243,8 +243,10 @@ def test_a_watcher_can_stop_a_run_at_its_first_test_and_a_constant_has_no_ids(tm
 
     assert worldloop.train(QUICK, tmp_path, model=tiny_folder("llama"), envs=noise_env(), watcher=Stops())["steps"] == 0
     rows, short = table(str).add_column("answer", ["7"] * 30), {"max_tokens": 2}
-    scored = worldloop.evaluate(rows, tiny_folder("llama"), rewards=lambda completion_ids: [1.0], agent=short)
-    assert "constant" not in scored.controls and "takes completion_ids" in caplog.text
+    scored = worldloop.evaluate(
+        rows, tiny_folder("llama"), rewards=lambda **given: [len(given["completion_ids"][0])], agent=short
+    )
+    assert "constant" not in scored.controls and "reads completion_ids" in caplog.text
 
 
 def needs_a_column(completions, solutoin, **columns):

@@ -199,7 +199,7 @@ def test_a_reward_of_length_leaves_the_constant_out(tmp_path, caplog):
 )
 def test_a_reward_of_a_batch_that_needs_a_missing_column_is_refused_before_training(tmp_path, parameters):
     (tmp_path / "trl.py").write_text(f"def reward({parameters}): return [0]\n")
-    with pytest.raises(UsageError, match='takes "key", which no task has'):
+    with pytest.raises(UsageError, match='takes "key", and the tasks have no such column'):
         dry_run(quick(f"rewards.custom=[{{name: '{tmp_path}/trl.py:reward'}}]"))
 
 

@@ -31,12 +31,22 @@ def _batch_parameters(function: Any) -> Mapping[str, inspect.Parameter]:
     return parameters if takes_lists and needed[0].name != "episode" else {}
 
 
+class _NoIds:
+    """Stands for the ids of replies that were not sampled here. An empty list would give a false reward."""
+
+    def _refuse(self, *_: object) -> Any:
+        raise UsageError("a reward reads completion_ids, which only a local model's own replies have")
+
+    __len__ = __iter__ = __getitem__ = _refuse
+
+
 def batch_arguments(episode: Episode) -> dict[str, Any]:
     """The episode's item in each list that a function in TRL's form gets."""
     reference, first = episode.reference or Reference(), episode.turns[0].observation
     prompt = first.text if reference.prompt is None else reference.prompt
     texts = [turn.reply.text for turn in episode.turns]
     images = [image for seen in (*(message.content for message in episode.history), first) for image in seen.images]
+    traces = [turn.reply.trace for turn in episode.turns if turn.reply.trace]
     known = {"answer": reference.answer} if reference.answer else {}
     return {
         **known,
@@ -46,7 +56,7 @@ def batch_arguments(episode: Episode) -> dict[str, Any]:
         "completions": (
             [{"role": "assistant", "content": text} for text in texts] if isinstance(prompt, list) else "\n".join(texts)
         ),
-        "completion_ids": [token for turn in episode.turns if turn.reply.trace for token in turn.reply.trace.ids],
+        "completion_ids": [token for trace in traces for token in trace.ids] if traces else _NoIds(),
         "episodes": episode,
     }
 
@@ -93,8 +103,6 @@ class CustomReward(Reward):
 
     async def _of_batch(self, group: Sequence[Episode]) -> Any:
         """As in TRL, a column that a task lacks is None, and None or NaN for a result means that it does not apply."""
-        if "completion_ids" in self._batch and not all(episode.turns[0].reply.trace for episode in group):
-            raise UsageError(f"{self.name} takes completion_ids, which only a local model's own replies have")
         rows = list(map(batch_arguments, group))
         takes_all = any(one.kind is _KEYWORDS for one in self._batch.values())
         names = [*self._needed(), *(name for row in rows for name in row if takes_all or name in self._batch)]
