@@ -179,7 +179,7 @@ def test_an_action_that_is_too_long_for_the_world_model_is_an_error_and_the_epis
     async def talk(url):
         settings = SimulatorSettings(model=ModelSource(name=MODEL, base_url=url), task="Walk.")
         async with open_world(settings, None) as world:
-            client = _Client(Simulator(replace(world, model=Short())))
+            client = _Client(Simulator(replace(world, model=Short())), lambda _: None)
             await client.answer('{"type": "reset"}')
             steps = [json.dumps({"type": "step", "data": {"action": action}}) for action in ("go " * 9000, "go")]
             return [(await client.answer(step))["data"] for step in steps]
