@@ -8,6 +8,7 @@ import random
 import sys
 import tempfile
 import time
+from os.path import commonprefix
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -87,19 +88,22 @@ async def compare_steps(model: str, tasks: Path, rounds: int) -> dict[str, Any]:
     specs, seconds, gaps = {"env": EnvSpec(f"{__file__}:Poem"), "program": program}, {"env": [], "program": []}, []
     async with EnvPool() as pool:
         for step in range(rounds + 1):
-            gradients = []
+            gradients, tokens = [], []
             for name in list(specs)[:: -1 if step % 2 else 1]:
                 drawn = [Task(specs[name], 4 * step + n // 4, n // 4, 16 * step + n) for n in range(16)]
                 began = time.perf_counter()
                 await engine.load_weights(PolicyVersion(step))
                 batch = assign_credit(await play(engine, drawn, AGENT, pool), stage.algorithm, learner)
+                tokens.append([samples[-1].tokens.ids for samples in batch.samples])
                 learner.optimizer.zero_grad()
                 learner.backward(batch.split(None, policy.device)[0], memory.train_tokens)
                 seconds[name] += [round(time.perf_counter() - began, 2)] * (step > 0)
                 gradients.append(torch.cat([weight.grad.flatten() for weight in policy.trainable().values()]))
-            gaps.append(
-                {"largest": gradients[0].abs().max().item(), "gap": gradients[0].dist(gradients[1], torch.inf).item()}
-            )
+            # Rounding in another batch can change a draw, and the gradients are then those of other episodes.
+            pairs = [pair for pair in zip(*tokens, strict=True) if pair[0] != pair[1]]
+            differing = [len(commonprefix(pair)) for pair in pairs]  # noqa: RUF071
+            gap = gradients[0].dist(gradients[1], torch.inf).item()
+            gaps.append({"largest": gradients[0].abs().max().item(), "gap": gap, "episodes_differ_at": differing})
     return {"seconds": seconds, "ratio": median(seconds["program"]) / median(seconds["env"]), "gradients": gaps}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import re
 import runpy
 import subprocess
@@ -53,6 +54,7 @@ def reader(desk, cli, monkeypatch):
     validate, first = loading.validate, Tasks.first
     served = {"name": MODEL, "base_url": desk.url}
     monkeypatch.chdir(desk.folder)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # as `activate` does
     monkeypatch.setenv("HF_DATASETS_CACHE", str(desk.folder / "cache"))
     monkeypatch.setattr(loading, "validate", lambda kind, data, where: validate(kind, shrink(data, served), where))
     monkeypatch.setattr(Tasks, "first", lambda self, split, count: first(self, split, min(count, 1)))
