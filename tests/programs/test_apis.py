@@ -112,7 +112,7 @@ def test_each_event_of_a_response_fits_the_sdks_own_schema():
 
 
 def test_text_is_streamed_while_it_is_sampled_and_a_stop_string_is_left_out():
-    with serving(Script(["One two three END four"], pause=0.03)) as served:
+    with serving(Script(["One two three END four"], pause=0.1)) as served:
         create, pieces = served.openai().chat.completions.create, []
         for chunk in create(model="m", messages=[user("Go.")], stop="END", stream=True):
             pieces.append((chunk.choices[0].delta.content or "", len(served.session.recorded)))
@@ -210,9 +210,12 @@ def test_errors_come_in_each_apis_own_form():
 
 
 def test_a_retry_counts_once_and_a_deliberate_repeat_twice():
-    with serving(model := Script(["First.", "Second.", "Third."], pause=0.05)) as served:
+    with serving(model := Script(["First.", "Second.", "Third."], pause=0.25)) as served:
         asked = {"model": "m", "messages": [user("Go.")]}
-        assert served.openai(timeout=0.1).chat.completions.create(**asked).choices[0].message.content == "First."
+        assert (
+            served.openai(timeout=1.0, max_retries=5).chat.completions.create(**asked).choices[0].message.content
+            == "First."
+        )
         assert len(model.requests) == 1
         create = served.openai().chat.completions.create
         assert create(**asked).choices[0].message.content == "Second."

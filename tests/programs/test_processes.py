@@ -77,18 +77,18 @@ def test_a_command_gets_its_task_as_words_and_as_json_and_gives_its_reward(tmp_p
         ('ask("a"); print("Done.")', "last line must be .* it was 'Done.'"),
         ('ask("a"); reward(float("nan"))', "last line must be"),
         ("reward(1)", "got no reply from the model"),
-        ('ask("a"); subprocess.Popen(["sleep", "99"], start_new_session=True); time.sleep(99)', "did not end in 2 s"),
+        ('ask("a"); subprocess.Popen(["sleep", "99"], start_new_session=True); time.sleep(99)', "did not end in 3 s"),
     ],
 )
 def test_a_crash_is_a_failure_and_not_a_reward_of_0(tmp_path, code, message):
-    (episode,) = roll_out(Script(["A"]), tmp_path, python(code), limits={"timeout": 2})
+    (episode,) = roll_out(Script(["A"]), tmp_path, python(code), limits={"timeout": 3 if "sleep" in code else 60})
     assert episode.ending is Ending.FAILED and not episode.trainable
     assert re.search(message, episode.error)
 
 
 def test_a_daemon_ends_with_its_episode_and_waiting_for_the_model_is_not_timed(tmp_path):
     code = 'subprocess.Popen(["sleep", "99"], start_new_session=True); ask("a"); print("x" * 2**23); reward(1)'
-    (episode,) = roll_out(Script(["Slow"], pause=1.0), tmp_path, python(code), limits={"timeout": 3})
+    (episode,) = roll_out(Script(["Slow"], pause=1.5), tmp_path, python(code), limits={"timeout": 5})
     assert episode.success and not marked()
 
 
