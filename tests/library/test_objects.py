@@ -35,6 +35,7 @@ def noise_env():
 
     class Noise(Env):
         instructions, max_turns, strategy = "Say anything.", 1, "raw"
+        blocking = False  # On threads, timing would decide the batches, and so the last bits of the weights.
 
         def __init__(self, scale=lambda: 1.0):
             self.scale = scale
