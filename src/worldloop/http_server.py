@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import ipaddress
+import math
 import os
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping, Sequence
@@ -18,7 +19,7 @@ Scope = MutableMapping[str, Any]
 Application = Callable[[Scope, Any, Any], Awaitable[None]]
 
 TOKEN_VARIABLE = "WORLDLOOP_TOKEN"
-REQUEST_SECONDS = 10.0
+_REQUEST_SECONDS = 10.0
 _MIN_TOKEN = 16
 
 
@@ -106,7 +107,24 @@ async def running(
         await task
 
 
-def timed_protocol(seconds: float, extra: str) -> Any:
+async def serve_clients(
+    application: AuthMiddleware,
+    listener: socket.socket,
+    extra: str,
+    on_ready: Callable[[str], object],
+    max_clients: int,
+    idle_seconds: float = math.inf,
+    **settings: Any,
+) -> None:
+    """Serves until it is cancelled, with limits on connections and on the wait for a request."""
+    protocol = _timed_protocol(min(idle_seconds, _REQUEST_SECONDS), extra)
+    limits = {"http": protocol, "limit_concurrency": 4 * max_clients + 64}
+    async with running(application, [listener], extra, **limits, **settings) as server:
+        on_ready(address_of(listener))
+        await asyncio.shield(server)
+
+
+def _timed_protocol(seconds: float, extra: str) -> Any:
     """Returns uvicorn's protocol with a limit on the wait for a whole request, which uvicorn itself does not have."""
     base: Any = import_extra("uvicorn.protocols.http.h11_impl", extra).H11Protocol
 

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,6 @@ from worldloop.episode import Call, Message, Observation
 from worldloop.models.base import ANY_TOOL
 from worldloop.reasoning.tool_calls import Json, Tools
 from worldloop.records.skips import Unusable
-from worldloop.text import valid_unicode
 
 MAX_CHOICES = 16
 MAX_STOPS = 16
@@ -50,7 +49,7 @@ class Fields:
             return default
         if type(value) not in kinds and not (type(value) is int and float in kinds):
             raise self.refusal(name, f"must be {' or '.join(_KINDS[kind] for kind in kinds)}")
-        return valid_unicode(value) if isinstance(value, str) else value
+        return value
 
     def need(self, name: str, *kinds: type) -> Any:
         if (value := self.get(name, *kinds)) is None:
@@ -72,6 +71,11 @@ class Fields:
             raise self.refusal(name, "must hold objects")
         return [Fields(value, f"{self.path}{name}[{index}].") for index, value in enumerate(values)]
 
+    def content(self, name: str, read_part: Callable[["Fields"], Any]) -> Observation:
+        """A message's content, which is a string or a list of parts."""
+        given = self.get(name, str, list, default="")
+        return Observation(*([given] if isinstance(given, str) else map(read_part, self.items(name))))
+
     def choice(self, name: str, *allowed: Any, default: Any = None) -> Any:
         value = default if self.data.get(name) is None else self.data[name]
         if value not in allowed:
@@ -83,7 +87,7 @@ class Fields:
         """Refuses a field that is not `known`, unless it has its value in `defaults`, which asks for nothing."""
         for name, value in self.data.items():
             if name not in known and value is not None and value != defaults.get(name):
-                raise self.refusal(valid_unicode(name)[:60], "is not supported by this endpoint")
+                raise self.refusal(name[:60], "is not supported by this endpoint")
 
     def refusal(self, name: str, problem: str) -> Refusal:
         return Refusal(f"{self.path}{name} {problem}.", param=self.path + name)
@@ -176,7 +180,7 @@ def stops_of(body: Fields, name: str) -> tuple[str, ...]:
     stops = [found] if isinstance(found := body.get(name, str, list, default=[]), str) else found
     if len(stops) > MAX_STOPS or not all(isinstance(stop, str) and len(stop) <= 1000 for stop in stops):
         raise body.refusal(name, f"must be at most {MAX_STOPS} strings of at most 1000 characters")
-    return tuple(valid_unicode(stop) for stop in stops if stop)
+    return tuple(filter(None, stops))
 
 
 class Api(ABC):

@@ -17,7 +17,7 @@ from worldloop.endpoint.calls import (
     stops_of,
     tool_of,
 )
-from worldloop.episode import Call, Message, Observation
+from worldloop.episode import Call, Message
 from worldloop.reasoning.tool_calls import Json
 
 HINTS = (
@@ -74,8 +74,7 @@ class ChatCompletions(Api):
 
     def _message(self, fields: Fields) -> Sent:
         role = fields.choice("role", "system", "developer", "user", "assistant", "tool")
-        content = fields.get("content", str, list, default="")
-        said = Observation(*([content] if isinstance(content, str) else map(self._part, fields.items("content"))))
+        said = fields.content("content", self._part)
         if role == "tool":
             return Sent(Message(role, said), (fields.need("tool_call_id", str),))
         given = fields.items("tool_calls") if role == "assistant" else []

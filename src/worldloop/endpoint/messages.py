@@ -31,7 +31,7 @@ class Messages(Api):
             tool.choice("type", "custom", default="custom")
         kind = choice.choice("type", "auto", "any", "tool", "none", default="auto")
         tools, name = [tool_of(tool, "input_schema") for tool in body.items("tools")], choice.get("name", str)
-        system = [Sent(Message("system", self._content(body, "system")))] if body.get("system", str, list) else []
+        system = [Sent(Message("system", body.content("system", self._part)))] if body.get("system", str, list) else []
         return ApiCall(
             system + [sent for message in body.items("messages") for sent in self._messages(message)],
             body.get("model", str, default=""),
@@ -55,15 +55,11 @@ class Messages(Api):
         blocks = [(block.choice("type", "text", "image", *own), block) for block in fields.items("content")]
         results = [block for kind, block in blocks if kind == "tool_result"]
         for result in results:
-            yield Sent(Message("tool", self._content(result, "content")), (result.need("tool_use_id", str),))
+            yield Sent(Message("tool", result.content("content", self._part)), (result.need("tool_use_id", str),))
         uses = [block for kind, block in blocks if kind == "tool_use"]
         calls = tuple(Call(use.need("name", str), to_json(use.need("input", dict))) for use in uses)
         if (parts := [self._part(block) for kind, block in blocks if kind not in own]) or not results:
             yield Sent(Message(role, Observation(*parts), calls=calls), tuple(use.need("id", str) for use in uses))
-
-    def _content(self, fields: Fields, name: str) -> Observation:
-        content = fields.get(name, str, list, default="")
-        return Observation(*([content] if isinstance(content, str) else map(self._part, fields.items(name))))
 
     def _part(self, block: Fields) -> Any:
         if block.choice("type", "text", "image") == "text":

@@ -64,8 +64,8 @@ class Responses(Api):
             self._items.append(Sent(replace(last.message, calls=calls), (*last.ids, item.need("call_id", str))))
 
     def _content(self, item: Fields, name: str) -> Observation:
-        content = item.need(name, str, list)
-        return Observation(*([content] if isinstance(content, str) else map(self._part, item.items(name))))
+        item.need(name, str, list)
+        return item.content(name, self._part)
 
     def _part(self, part: Fields) -> Any:
         if (kind := part.choice("type", "input_text", "output_text", "refusal", "input_image")) == "input_image":

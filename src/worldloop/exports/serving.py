@@ -1,6 +1,5 @@
 """`worldloop serve`: the endpoint that a program was trained through, for a trained model."""
 
-import asyncio
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -9,16 +8,8 @@ from worldloop.concurrency import run_interruptibly
 from worldloop.endpoint.calls import Refusal
 from worldloop.endpoint.server import Application, error_response
 from worldloop.endpoint.session import Session
-from worldloop.http_server import (
-    REQUEST_SECONDS,
-    AuthMiddleware,
-    Scope,
-    address_of,
-    bound,
-    running,
-    timed_protocol,
-    token_for,
-)
+from worldloop.http_server import AuthMiddleware, Scope, bound, serve_clients, token_for
+from worldloop.lazy import import_extra
 from worldloop.model_loader import open_model, run_of
 from worldloop.models.base import Sampling
 from worldloop.recipes.schema import AgentSettings
@@ -42,7 +33,7 @@ def serve(
     token, source = token_for(host), source_of(name, None, {"device": device})
     own = dict(run.recipe().agent) if (run := run_of(source)) else exported_settings(name)
     sampling = Agent.from_settings(AgentSettings.model_validate(own)).sampling if own else Sampling(_REPLY_TOKENS)
-    protocol = timed_protocol(REQUEST_SECONDS, "program")
+    import_extra("uvicorn", "program")  # before the model is loaded
 
     def refuse(scope: Scope, reason: str, status: int) -> Any:
         return error_response(scope, Refusal(reason, status))
@@ -55,10 +46,7 @@ def serve(
                 return session
 
             application = AuthMiddleware(Application(session_of, name, max_request_bytes, max_clients), token, refuse)
-            limits = {"http": protocol, "ws": "none", "limit_concurrency": 4 * max_clients + 64}
-            async with running(application, [listener], "program", **limits) as server:
-                on_ready(address_of(listener))
-                await asyncio.shield(server)
+            await serve_clients(application, listener, "program", on_ready, max_clients, ws="none")
 
     with bound(host, port) as listener:
         run_interruptibly(serve_on(listener))

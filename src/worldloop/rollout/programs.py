@@ -66,13 +66,13 @@ async def run_program(
         error = (
             f"{spec.label}: the program got no reply from the model; have it use OPENAI_BASE_URL or ANTHROPIC_BASE_URL"
         )
-    turns, last = _turns(session.recorded, None if error else last), None if error or not session.recorded else last
+    last = None if error or not session.recorded else last
     first = session.recorded[0].matched.messages[0] if session.recorded else None
     rules = first.content.text if first and first.role == "system" else ""
     return Episode(
         spec.label,
         task.seed,
-        turns,
+        _turns(session.recorded, last),
         Ending.FAILED if error else session.limit or Ending.TERMINATED,
         bool(last and last.success),
         await handle.task_key(),
@@ -135,12 +135,9 @@ def _turns(recorded: Sequence[Recorded], last: Step | None) -> tuple[Turn, ...]:
         index, one = waiting.pop()
         turns.append(_turn(one, index, children.get(one.given.number, ()), is_first=not turns))
         put(len(turns) - 1, one.given.number)
-    if last and turns:
+    if last:
         turn = turns.pop()
-        actions, results = (
-            (*turn.actions, turn.fields["answer"]),
-            (*turn.results, last),
-        )
+        actions, results = (*turn.actions, turn.fields["answer"]), (*turn.results, last)
         turns.append(replace(turn, actions=actions, results=results, rewards={"task": last.reward}))
     return tuple(turns)
 

@@ -23,6 +23,7 @@ from worldloop.envs.program.processes import Crashed, Launcher
 from worldloop.envs.program.tasks import Options, ProgramTasks, command_for, read_tasks
 from worldloop.envs.program.tools import ToolServer, ToolSession
 from worldloop.envs.proxy import prepare_inner
+from worldloop.envs.qa.images import looks_like_image
 from worldloop.envs.sandbox import Limits, confined, require_sandbox
 from worldloop.episode import Observation, Reference, Step
 from worldloop.errors import EnvError, RunError, UsageError, locate
@@ -93,8 +94,6 @@ class Program(Env):
 
     @property
     def has_images(self) -> bool:
-        from worldloop.envs.qa.images import looks_like_image  # It is slow to import.
-
         return looks_like_image(json.loads(self.task))
 
     async def run(self, access: Access) -> Any:

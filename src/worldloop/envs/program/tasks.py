@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from worldloop.envs.options import require, require_kind
+from worldloop.envs.qa.images import looks_like_image
 from worldloop.envs.tasks import split_named
 from worldloop.errors import UsageError, suggest
 from worldloop.records.skips import Skips
@@ -70,13 +71,9 @@ class Options:
     @property
     def tool_env(self) -> tuple[str, Mapping[str, Any]] | None:
         """The environment whose tasks and tools the program gets, with its options."""
-        return (
-            ("simulator", self.simulator)
-            if self.simulator
-            else (self.env, self.env_options or {})
-            if self.env
-            else None
-        )
+        if self.simulator:
+            return "simulator", self.simulator
+        return (self.env, self.env_options or {}) if self.env else None
 
 
 @dataclass(frozen=True)
@@ -162,8 +159,6 @@ def _holds_columns(cells: Mapping[str, Any]) -> bool:
 
 def _with_files(cell: Any, folder: Path, scratch: Path) -> Any:
     """The cell with a path for any bytes, and with images' paths made absolute."""
-    from worldloop.envs.qa.images import looks_like_image
-
     if isinstance(cell, Mapping) and cell.keys() == {"bytes", "path"}:  # as `datasets` stores a file
         cell = cell["bytes"] or cell["path"]
     if isinstance(cell, Mapping):

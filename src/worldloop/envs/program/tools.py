@@ -11,7 +11,7 @@ from typing import Any
 
 from worldloop.envs.pool import EnvHandle
 from worldloop.envs.tools.calls import ToolCall, error_text, respond_with
-from worldloop.envs.tools.mcp.serving import listed_tools, quieten_sdk
+from worldloop.envs.tools.mcp.serving import listed_tools, quieten_sdk, tool_result
 from worldloop.episode import Observation, Step
 from worldloop.errors import EnvError, RunError
 from worldloop.http_server import address_of, running
@@ -80,7 +80,7 @@ class ToolServer:
     @classmethod
     @asynccontextmanager
     async def open(cls) -> AsyncIterator["ToolServer"]:
-        types, responses = import_extra("mcp.types", "mcp"), import_extra("starlette.responses", "mcp")
+        responses = import_extra("starlette.responses", "mcp")
         server = import_extra("mcp.server.lowlevel", "mcp").Server("worldloop")
         quieten_sdk()
 
@@ -89,9 +89,7 @@ class ToolServer:
 
         async def call_tool(name: str, arguments: dict[str, Any]) -> Any:
             step = await server.request_context.request.scope["tool_session"].call(ToolCall(name, arguments))
-            content = [types.TextContent(type="text", text=step.observation.text)]
-            source = {"source": step.info["source"]} if "source" in step.info else None
-            return types.CallToolResult(content=content, isError=not step.valid, _meta=source)
+            return tool_result(step.observation.text, not step.valid, step.info.get("source"))
 
         async def application(scope: Any, receive: Any, send: Any) -> None:
             if (session := tools._sessions.get(scope["path"].rstrip("/"))) is None:

@@ -1,6 +1,5 @@
 """Serves a world model over HTTP or stdio, for `wm serve`."""
 
-import asyncio
 import socket
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -14,16 +13,7 @@ from pydantic import Field
 from worldloop.concurrency import run_interruptibly
 from worldloop.envs.tools.mcp.serving import serve_stdio
 from worldloop.errors import UsageError
-from worldloop.http_server import (
-    REQUEST_SECONDS,
-    AuthMiddleware,
-    Scope,
-    address_of,
-    bound,
-    running,
-    timed_protocol,
-    token_for,
-)
+from worldloop.http_server import AuthMiddleware, Scope, bound, serve_clients, token_for
 from worldloop.lazy import import_extra
 from worldloop.model_loader import run_of
 from worldloop.models.base import Model
@@ -129,21 +119,17 @@ async def _over_http(
     def refuse(_: Scope, reason: str, status: int) -> Any:
         return import_extra("starlette.responses", "mcp").JSONResponse({"error": reason}, status)
 
-    async with (
-        open_world(simulator, None) as world,
-        _application(world, settings, keep) as application,
-        running(
+    async with open_world(simulator, None) as world, _application(world, settings, keep) as application:
+        await serve_clients(
             AuthMiddleware(application, token, refuse),
-            [listener],
+            listener,
             "mcp",
-            http=timed_protocol(min(settings.idle_seconds, REQUEST_SECONDS), "mcp"),
+            on_ready,
+            settings.max_clients,
+            settings.idle_seconds,
             ws_max_size=settings.max_request_bytes,
             ws_ping_interval=None,  # A client that trains between its steps answers no pings.
-            limit_concurrency=4 * settings.max_clients + 64,
-        ) as server,
-    ):
-        on_ready(address_of(listener))
-        await asyncio.shield(server)
+        )
 
 
 @asynccontextmanager

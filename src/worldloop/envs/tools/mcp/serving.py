@@ -22,7 +22,6 @@ def tool_server(
 
     `call` returns text, whether it is an error, and perhaps where it comes from.
     """
-    types = import_extra("mcp.types", "mcp")
     quieten_sdk()
     server = import_extra("mcp.server.lowlevel", "mcp").Server(name, lifespan=lambda _: open_session())
     listed = listed_tools(tools)
@@ -32,13 +31,16 @@ def tool_server(
 
     async def call_tool(name: str, arguments: dict[str, Any]) -> Any:
         context = server.request_context
-        text, failed, *source = await call(context.lifespan_context, ToolCall(name, arguments), context)
-        meta = {"source": source[0]} if any(source) else None
-        return types.CallToolResult(content=[types.TextContent(type="text", text=text)], isError=failed, _meta=meta)
+        return tool_result(*await call(context.lifespan_context, ToolCall(name, arguments), context))
 
     server.list_tools()(list_tools)
     server.call_tool(validate_input=False)(call_tool)
     return server
+
+
+def tool_result(text: str, failed: bool, source: str | None = None) -> Any:
+    types, meta = import_extra("mcp.types", "mcp"), {"source": source} if source else None
+    return types.CallToolResult(content=[types.TextContent(type="text", text=text)], isError=failed, _meta=meta)
 
 
 def listed_tools(tools: Tools) -> list[Any]:
