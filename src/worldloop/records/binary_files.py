@@ -14,7 +14,7 @@ from worldloop.errors import UsageError, first_line
 from worldloop.lazy import import_extra
 from worldloop.records.json_files import Record
 from worldloop.records.skips import Skips, Unusable
-from worldloop.records.values import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, parse
+from worldloop.records.values import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, parse, without_nulls
 
 MAX_MEMBERS = 1_000_000
 _BATCH = 64
@@ -35,7 +35,7 @@ def parquet_records(path: Path, report: Skips) -> Iterator[Record]:
                 for row in arrow.record_batch(columns, names=batch.schema.names).to_pylist(maps_as_pydicts="strict"):
                     where = f"{path}, row {(number := number + 1)}"
                     try:
-                        text = json.dumps(_without_nulls(row), ensure_ascii=False, default=_as_json)
+                        text = json.dumps(without_nulls(row), ensure_ascii=False, default=_as_json)
                         yield Record(parse(text), where, len(text))
                     except RecursionError:
                         report.skip(where, TOO_DEEP)
@@ -43,12 +43,6 @@ def parquet_records(path: Path, report: Skips) -> Iterator[Record]:
                         report.skip(where, problem.reason, problem.detail)
     except (arrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise UsageError(f"{path} is damaged, or is not Parquet ({first_line(error)}); export it again") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(name): _without_nulls(inner) for name, inner in value.items() if inner is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _as_json(value: Any) -> str | float:

@@ -57,6 +57,13 @@ def unpacked(value: Any) -> Any:
     return value
 
 
+def without_nulls(value: Any) -> Any:
+    """Removes the nulls that Arrow gives an object for the keys that only other rows have."""
+    if isinstance(value, dict):
+        return {str(name): without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 def as_text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 

@@ -1,7 +1,5 @@
 """In a notebook: live progress, and HTML for a run, an evaluation and an episode."""
 
-import base64
-import io
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +14,7 @@ from PIL import Image
 
 from worldloop.episode import Episode
 from worldloop.errors import UsageError
+from worldloop.models.api.openai_format import data_url
 from worldloop.runs.episodes import evenly
 from worldloop.runs.folder import RunFolder
 from worldloop.runs.watcher import Request, Watcher, take_requests
@@ -168,10 +167,9 @@ def _curves(rows: Sequence[Row]) -> list[Row]:
 
 
 def _data_address(image: Image.Image) -> str:
-    small, content = image.copy(), io.BytesIO()
+    small = image.copy()
     small.thumbnail((_LARGEST_IMAGE, _LARGEST_IMAGE))
-    small.save(content, "PNG")
-    return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
+    return data_url(small)
 
 
 @cache

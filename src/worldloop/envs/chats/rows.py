@@ -20,6 +20,7 @@ from worldloop.episode import FROM_TABLE, Call, Chat, Message, Observation
 from worldloop.errors import UsageError, suggest
 from worldloop.reasoning.tool_calls import Tools, flat_tools
 from worldloop.records.skips import Skips, Unusable
+from worldloop.records.values import without_nulls
 from worldloop.text import valid_unicode
 
 ROLES: Mapping[str, Sequence[str]] = {
@@ -94,7 +95,7 @@ def _check_columns(row: Row, named: Mapping[str, str | None]) -> None:
 
 def _entry_of(row: Row, options: ChatOptions) -> Entry:
     columns = _columns(row, options.chat_columns)
-    cells = {role: _without_nulls(row.cells[name]) if row.padded else row.cells[name] for role, name in columns.items()}
+    cells = {role: without_nulls(row.cells[name]) if row.padded else row.cells[name] for role, name in columns.items()}
     cells = {role: cell for role, cell in cells.items() if not is_missing(cell)}
     if media := next((name for name, cell in row.cells.items() if folded(name) in _OTHER_MEDIA and cell), None):
         raise Unusable("video or audio, which cannot be shown", f"the column {media}")
@@ -129,12 +130,6 @@ def _entry_of(row: Row, options: ChatOptions) -> Entry:
         unread=(),
         keys=keys,
     )
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _messages(cells: Mapping[str, Any]) -> list[FileMessage]:
