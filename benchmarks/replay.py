@@ -1,7 +1,9 @@
 """Replay and grounding on tau-bench's airline logs, and the cost of a lookup among 100,000 turns."""
 
 import argparse
+import asyncio
 import json
+import random
 import re
 import resource
 import tempfile
@@ -11,9 +13,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from worldloop.model_loader import open_model
+from worldloop.recipes.schema import AgentSettings
 from worldloop.recipes.sources import source_of
-from worldloop.worldmodel import BenchSettings, Trajectory, bench, import_logs, read_trajectories, write_trajectories
-from worldloop.worldmodel.grounding import LoggedTurns
+from worldloop.rollout.agent import Agent
+from worldloop.runs.result_cache import CachedResults, identity
+from worldloop.runs.watcher import Watcher
+from worldloop.worldmodel import Trajectory, import_logs, read_trajectories, write_trajectories
+from worldloop.worldmodel.benchmark.metrics import row_measures
+from worldloop.worldmodel.benchmark.predicting import Predictor
+from worldloop.worldmodel.grounding import CHARACTERS_PER_TOKEN, LoggedTurns
+from worldloop.worldmodel.prompting import ask
+from worldloop.worldmodel.settings import Style
 from worldloop.worldmodel.simulator import GROUNDING_TOKENS
 
 
@@ -64,12 +75,48 @@ def timed(runs: Sequence[Trajectory], file: Path) -> dict[str, float]:
     return {"turns": turns, "lookups": len(times), "index_seconds": built, **figures}
 
 
+def in_folds(runs: Sequence[Trajectory], folds: Sequence[int], fold: int) -> list[Trajectory]:
+    return [replace(run, split="test" if own == fold else "train") for run, own in zip(runs, folds, strict=True)]
+
+
+async def predicted(runs: Sequence[Trajectory], folds: Sequence[int], options: argparse.Namespace) -> None:
+    """Scores the model on a random sample of the calls that replay does not answer, and prints each reply."""
+    style, questions = Style(history=options.history, grounding=options.grounding), []
+    for fold in options.folds:
+        split = in_folds(runs, folds, fold)
+        logs = LoggedTurns.of(run for run in split if run.split == "train")
+        turns = [(run, index) for run in split if run.split == "test" for index in range(len(run.turns))]
+        new = [(run, index) for run, index in turns if not logs.replay(run.up_to(index), run.turns[index].action)]
+        questions += [ask(run, index, style, logs=logs) for run, index in new]
+    calls = sum(len(run.turns) for run, own in zip(runs, folds, strict=True) if own in options.folds)
+    sample = random.Random(0).sample(questions, min(options.calls, len(questions)))
+    # An answer that is too long for the reply counts as wrong, and costs no call of the model.
+    asked = [one for one in sample if len(one.truth) <= options.max_tokens * CHARACTERS_PER_TOKEN]
+    source = source_of(options.model, None, {})
+    agent = Agent.from_settings(AgentSettings(max_tokens=options.max_tokens, temperature=0.0))
+    async with open_model(source, options.out) as model:
+        predictor = Predictor(model, identity(source), agent, CachedResults(options.out / "progress.jsonl"), Watcher())
+        answers = await predictor.answer(asked, "predict", [None] * len(asked))
+    right = 0.0
+    for question, answer in zip(asked, answers, strict=True):
+        right += (exact := row_measures(question, answer.prediction)["exact"])
+        print(json.dumps({"call": question.actions[-1], "truth": question.truth, "reply": answer.text, "exact": exact}))
+    left = len(questions) / calls
+    figures = {"calls": calls, "not_replayed": len(questions), "sample": len(sample), "asked": len(asked)}
+    print(json.dumps(figures | {"right": right, "simulator_exact": 1 - left + left * right / len(sample)}))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.replay", description=__doc__)
     parser.add_argument("logs", type=Path, help="tau-bench's historical_trajectories/gpt-4o-airline.json")
     parser.add_argument("--time", action="store_true", help="time lookups")
-    parser.add_argument("--model", help="also score this world model on each fold of tasks")
+    parser.add_argument("--model", help="also score this world model on the folds of tasks")
     parser.add_argument("--grounding", type=int, default=GROUNDING_TOKENS, help="its tokens of logged turns")
+    parser.add_argument("--history", type=int, help="the earlier turns that it is shown, if not all")
+    parser.add_argument("--max-tokens", type=int, default=2048, help="a longer answer counts as wrong")
+    parser.add_argument("--calls", type=int, default=200, help="how many of the calls that replay leaves to sample")
+    parser.add_argument("--folds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--out", type=Path, default=Path("runs/replay"), help="keeps the replies, to resume")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         import_logs([options.logs], file := Path(scratch, "logs.jsonl"))
@@ -80,13 +127,6 @@ if __name__ == "__main__":
         print(json.dumps({"by_trial": replayed(runs, trials), "by_task": replayed(runs, by_task)}))
         if options.time:
             print(json.dumps(timed(runs, Path(scratch, "many.jsonl"))))
-        for fold in range(5) if options.model else ():
-            split = [
-                replace(run, split="test" if own == fold else "train") for run, own in zip(runs, by_task, strict=True)
-            ]
-            write_trajectories(file, split)
-            limits = {"temperature": 0.0, "max_tokens": 1024, "turns": 1000, "grounding": options.grounding}
-            summary = bench(
-                [file], Path(scratch, f"{fold}"), BenchSettings(model=source_of(options.model, None, {}), **limits)
-            )
-            print(json.dumps({"fold": fold, **summary["overall"]["measures"]["simulator_exact"]}))
+    if options.model:
+        options.out.mkdir(parents=True, exist_ok=True)
+        asyncio.run(predicted(runs, by_task, options))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+from pathlib import Path
 
 import pytest
 from agents import Agent, OpenAIChatCompletionsModel, RunConfig, Runner
@@ -16,7 +17,9 @@ from tests.worldmodel.test_serving import serving
 from worldloop.envs.base import EnvSpec
 from worldloop.envs.pool import EnvPool
 from worldloop.worldmodel import Trajectory, Transition, read_trajectories, write_trajectories
+from worldloop.worldmodel.benchmark.rows import read_benchmark, write_rows
 from worldloop.worldmodel.grounding import CHARACTERS_PER_TOKEN, LoggedTurns
+from worldloop.worldmodel.settings import Style
 
 TOOLS = tuple({"name": name, "parameters": {"type": "object"}} for name in ("get_order", "get_user", "cancel", "peek"))
 
@@ -84,11 +87,13 @@ def test_read_only_tools_other_spellings_and_other_worlds(data):
 def test_the_context_has_the_same_ids_last_and_keeps_to_its_budget():
     long = turn("get_order", {"id": "D1004", "notes": "x" * 9000}, id="D1004")
     logs = LoggedTurns.of([*RUNS[:2], run("five", long)])
-    context = logs.context(call("cancel", id="B8002"), 500)
-    assert context.index(OTHER.observation) < context.index(CANCEL.observation) and USER.observation not in context
-    assert CANCELLED.observation not in logs.context(OPEN.action, 500, without_task="Task two.")
-    assert logs.context(long.action, 500).endswith("[the rest is left out]")
-    assert all(len(logs.context(long.action, n)) <= n * CHARACTERS_PER_TOKEN for n in range(0, 4000, 37))
+    context = [one.observation for one in logs.context(call("cancel", id="B8002"), 500)]
+    assert context[-1] == CANCEL.observation and OTHER.observation in context and USER.observation not in context
+    assert CANCELLED not in logs.context(OPEN.action, 500, without_task="Task two.")
+    assert logs.context(long.action, 500)[-1].observation.endswith("[the rest is left out]")
+    for tokens in range(0, 4000, 37):
+        size = sum(len(one.action + one.observation) for one in logs.context(long.action, tokens))
+        assert size <= tokens * CHARACTERS_PER_TOKEN
 
 
 def steps_in(options, *actions, env="simulator", seed=0):
@@ -117,14 +122,30 @@ def test_a_simulator_replays_what_it_can_and_grounds_the_rest(data):
         _, (instructed,) = steps_in(options | {"instruction": "Fail.", "grounding": 0}, OPEN.action)
     found = [(step.observation.text, step.info["source"], step.measures["replayed"]) for step in (*steps, instructed)]
     assert found == [(OPEN.observation, "replayed", 1), ("made up", "predicted", 0), ("made up", "predicted", 0)]
-    grounded, bare = (request["messages"][-1]["content"] for request in server.requests)
-    assert OTHER.observation in grounded and "held out" not in json.dumps(server.requests) and "Logged" not in bare
+    grounded, bare = ([one["content"] for one in request["messages"]] for request in server.requests)
+    logged = grounded.index(f"<predicted_observation>\n{OTHER.observation}\n</predicted_observation>")
+    assert grounded[logged - 1].startswith("### Logged in another run") and OTHER.action in grounded[logged - 1]
+    assert "held out" not in json.dumps(server.requests) and "logged" not in "".join(bare).lower()
 
 
 def test_training_shows_the_same_context_without_the_runs_own_task(data):
     options = {"data": data, "grounding": 500, "turns": "all", "without": ["short", "unchanged"]}
-    seen, _ = steps_in(options, env="next_observation")
-    assert CANCELLED.observation in seen.text and OPEN.observation not in seen.text
+
+    async def history():
+        async with EnvPool() as pool, pool.borrow(EnvSpec("next_observation", options)) as handle:
+            await handle.reset(0)
+            return "".join(message.content.text for message in handle.env.history)
+
+    seen = asyncio.run(history())
+    assert CANCELLED.observation in seen and OPEN.observation not in seen
+
+
+def test_a_benchmarks_file_keeps_the_logged_turns_of_each_row(data, tmp_path):
+    rows = read_benchmark([Path(data)], Style(grounding=500), 5).rows
+    write_rows(tmp_path / "rows.jsonl", rows)
+    again = read_benchmark([tmp_path / "rows.jsonl"], Style(), 5).rows
+    assert all(row.question.examples for row in rows)
+    assert [row.question.messages for row in again] == [row.question.messages for row in rows]
 
 
 def test_a_served_replay_says_what_it_does_not_know_and_keeps_its_sessions(data, tmp_path):
@@ -151,7 +172,7 @@ def test_one_command_says_how_far_to_trust_each_tool(data, tmp_path, cli):
     }
     right = {"new_call_exact": 1, "simulator_exact": 1, "own_history_exact": 1}
     assert code == 0 and tools["get_order"] == {"replay_coverage": 0.5, "nearest_turn_baseline": 0.5, **right}
-    assert set(tools["cancel"].values()) == {0} and "Logged call" in server.requests[0]["messages"][-1]["content"]
+    assert set(tools["cancel"].values()) == {0} and "Logged in" in server.requests[0]["messages"][-3]["content"]
     code, printed, _ = cli("wm", "trust", data, "--out", tmp_path / "b")
     assert code == 0 and ["all", "3", "0.33", "0.00", "0.33", "-"] in [line.split() for line in printed.splitlines()]
 

@@ -6,7 +6,7 @@ import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -30,6 +30,7 @@ _SHARED_WORLDS = ("mcp", "search")
 _MOST_ANSWERS = 64  # of one call that are tried, and of one term's turns that are ranked
 _MOST_TURNS = 8
 _MOST_TERMS = 200
+_HEADINGS = 100  # characters that a prompt puts around a turn
 _LEAST_SHOWN = 200  # characters of a result that is cut to fit
 
 
@@ -134,17 +135,18 @@ class LoggedTurns:
                 return Transition(action, logged.turn.observation, "", logged.turn.reward, logged.turn.status)
         return None
 
-    def context(self, action: str, tokens: int, without_task: str | None = None) -> str:
-        """The logged turns that bear on a call, for a prompt, with the best one last. It may be empty."""
-        room, shown = tokens * CHARACTERS_PER_TOKEN - len(prompt("worldmodel", "logged", turns="")), list[str]()
+    def context(self, action: str, tokens: int, without_task: str | None = None) -> list[Transition]:
+        """The logged turns that bear on a call, with the best one last. Only that one is cut to fit."""
+        room, shown = tokens * CHARACTERS_PER_TOKEN, list[Transition]()
         for logged in self._ranked(_Call.of(action), without_task) if room > 0 else ():
-            text = prompt("worldmodel", "logged_turn", action=logged.turn.action, result=logged.turn.observation)
-            if len(text) > room and not shown and room > len(logged.turn.action) + _LEAST_SHOWN:
-                text = text[: room - len(cut := prompt("worldmodel", "logged_cut")) - 2] + cut
-            if len(text) + 2 <= room:
-                shown.insert(0, text)
-                room -= len(text) + 2
-        return prompt("worldmodel", "logged", turns="\n\n".join(shown)) if shown else ""
+            turn, left = logged.turn, room - _HEADINGS - len(logged.turn.action)
+            if len(turn.observation) > left and not shown and left > _LEAST_SHOWN:
+                cut = prompt("worldmodel", "logged_cut")
+                turn = replace(turn, observation=turn.observation[: left - len(cut)] + cut)
+            if len(turn.observation) <= left:
+                shown.insert(0, replace(turn, state=""))
+                room = left - len(turn.observation)
+        return shown
 
     def _ranked(self, call: _Call, without_task: str | None) -> list[_Logged]:
         """By the rarity of the words that they share with the call. The best one of the same tool comes first."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol, cast
 
 from worldloop.episode import Message, Observation
-from worldloop.reasoning.strategies import INSTRUCTION_LABEL, LABEL
+from worldloop.reasoning.strategies import INSTRUCTION_LABEL, LABEL, write_prediction
 from worldloop.text import prompt
 from worldloop.worldmodel.domains import DOMAINS, Domain, strings_in
 from worldloop.worldmodel.settings import Style
@@ -21,7 +21,7 @@ _OUTCOME = re.compile(
 
 
 class Logs(Protocol):
-    def context(self, action: str, tokens: int, without_task: str | None = None) -> str: ...
+    def context(self, action: str, tokens: int, without_task: str | None = None) -> list[Transition]: ...
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class Question:
     """A request for one observation, with its true answer.
 
     `prompts` end with the one to answer, and `responses` answer those before it. `current_prompt` is the last without
-    its closing instruction. `before` is the state that the last of the `actions` was taken in.
+    its closing instruction. `before` is the state that the last of the `actions` was taken in. `examples` are
+    the prompts and responses of logged turns, which stand right before the last prompt.
     """
 
     domain: Domain
@@ -41,10 +42,11 @@ class Question:
     before: str
     truth: str
     instruction: str = ""
+    examples: tuple[tuple[str, str], ...] = ()
 
     @property
     def history(self) -> list[Message]:
-        pairs = zip(self.prompts, self.responses, strict=False)
+        pairs = [*zip(self.prompts, self.responses, strict=False), *self.examples]
         return [m for p, r in pairs for m in (Message("user", Observation(p)), Message("assistant", Observation(r)))]
 
     @property
@@ -85,24 +87,28 @@ def ask(trajectory: Trajectory, index: int, style: Style, template: int = 0, log
     domain = DOMAINS[trajectory.domain]
     prompts = [action_message(number, turn, domain) for number, turn in enumerate(turns, start=1)]
     own_task = trajectory.task_name if trajectory.own_split == "train" and turns[-1].source is None else None
-    logged = logs.context(turns[-1].action, style.grounding, own_task) if logs else ""
-    last = f"{prompts[-1]}\n{prompt('worldmodel', 'ask')}" if style.tags else prompts[-1]
+    logged = logs.context(turns[-1].action, style.grounding, own_task) if logs else []
+    closing = f"\n{prompt('worldmodel', 'ask')}" * style.tags
+    # A small model copies the form of earlier replies, and ignores examples that stand inside a prompt.
+    reply = write_prediction if style.tags else observation_message
     return Question(
         domain,
         system_prompt(trajectory, style, template),
-        (*prompts[:-1], f"{logged}\n\n{last}" if logged else last),
+        (*prompts[:-1], prompts[-1] + closing),
         tuple(observation_message(shown(turn, style)) for turn in turns[:-1]),
         prompts[-1],
         tuple(turn.action for turn in turns),
         turns[-1].state or before,
         shown(turns[-1], style),
         turns[-1].instruction,
+        tuple((action_message(None, turn, domain) + closing, reply(shown(turn, style))) for turn in logged),
     )
 
 
 def system_prompt(trajectory: Trajectory, style: Style, template: int = 0) -> str:
     """Returns the task and the action space, with any initial state, demonstrations and instruction."""
-    instruction = {INSTRUCTION_TITLE: trajectory.instruction}
+    logged = prompt("worldmodel", "logged") if style.grounding else ""
+    instruction = {"Logged turns": logged, INSTRUCTION_TITLE: trajectory.instruction}
     if trajectory.system:
         return _with_sections(trajectory.system, instruction)
     domain = DOMAINS[trajectory.domain]
@@ -122,11 +128,13 @@ def system_prompt(trajectory: Trajectory, style: Style, template: int = 0) -> st
     return _with_sections(templates[template % len(templates)], sections | instruction)
 
 
-def action_message(number: int, turn: Transition, domain: Domain) -> str:
+def action_message(number: int | None, turn: Transition, domain: Domain) -> str:
+    """A turn with no number is one from the logs."""
+    title = "Logged in another run" if number is None else f"Turn {number}"
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", turn.action))])
     state = f"**Current State:**\n{turn.state}\n" if turn.state else ""
     instruction = f"{INSTRUCTION_LABEL} {turn.instruction}\n" if turn.instruction else ""
-    return f"### Turn {number}\n{state}{instruction}**Action:**\n{fence}{domain.fence}\n{turn.action}\n{fence}"
+    return f"### {title}\n{state}{instruction}**Action:**\n{fence}{domain.fence}\n{turn.action}\n{fence}"
 
 
 def observation_message(observation: str) -> str:

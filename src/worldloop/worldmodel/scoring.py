@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
+from itertools import chain
 
 from worldloop.envs.tools.faults import Listing, faults_shown, is_fault_instruction
 from worldloop.records.values import find
@@ -71,7 +72,7 @@ def output_scores(question: Question, name: str, right: bool) -> dict[str, float
 
 
 def match(question: Question, prediction: str) -> Match:
-    context = "\n".join([question.system, *question.prompts, *question.responses])
+    context = "\n".join([question.system, *question.prompts, *question.responses, *chain(*question.examples)])
     # A time or an id that the model was shown is no longer metadata: it has to be copied.
     pinned = {text for text in {found[0] for found in _METADATA.finditer(question.truth)} if text in context}
     structured = as_json(question.truth) is not None

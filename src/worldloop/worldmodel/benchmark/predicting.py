@@ -65,7 +65,8 @@ class Predictor:
         return [answer or next(answers) for answer in known]
 
     async def _ask(self, model: Model, questions: Sequence[Question], title: str) -> list[Answer]:
-        keys = [key_of(self.name, astuple(self.agent.sampling), q.system, q.prompts, q.responses) for q in questions]
+        sampling = astuple(self.agent.sampling)
+        keys = [key_of(self.name, sampling, q.system, q.prompts, q.responses, *q.examples) for q in questions]
         new = {key: index for index, key in enumerate(keys) if self.progress.get(key) is None}
         spec = EnvSpec(f"{__name__}:PredictionEnv", {"questions": questions})
         tasks = [Task(spec, index, index, derive_seed(key)) for key, index in new.items()]

@@ -33,6 +33,7 @@ class _Fields(BaseModel):
     response: list[str] | str
     current_prompt: str = ""
     turn_idx: int = Field(1, ge=1)
+    logged_turns: list[tuple[str, str]] = []
     gen: str | None = None
     failed: float | None = None
     baselines: dict[str, bool] | None = None
@@ -112,6 +113,7 @@ def read_row(record: Any, where: str) -> Row:
         messages[-1].state or (without_label(responses[turn - 2]) if turn > 1 else ""),
         without_label(responses[turn - 1]),
         messages[-1].instruction,
+        tuple(row.logged_turns),
     )
     return Row(question, record)
 
@@ -155,7 +157,7 @@ def _rows_of(trajectory: Trajectory, style: Style, most: int, baselines: Baselin
             "trajectory_turn": index + 1,  # which turn_idx is not, when the history is truncated
             "baselines": baselines.figures(trajectory, index),
         }
-        yield Row(question, record)
+        yield Row(question, record | ({"logged_turns": question.examples} if question.examples else {}))
 
 
 def _files_at(path: Path) -> list[Path]:
