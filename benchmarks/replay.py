@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import worldloop
 from worldloop.model_loader import open_model
 from worldloop.recipes.schema import AgentSettings
 from worldloop.recipes.sources import source_of
@@ -21,9 +22,9 @@ from worldloop.runs.result_cache import CachedResults, identity
 from worldloop.runs.watcher import Watcher
 from worldloop.worldmodel import Trajectory, import_logs, read_trajectories, write_trajectories
 from worldloop.worldmodel.benchmark.metrics import row_measures
-from worldloop.worldmodel.benchmark.predicting import Predictor
+from worldloop.worldmodel.benchmark.predicting import Answer, Predictor
 from worldloop.worldmodel.grounding import CHARACTERS_PER_TOKEN, LoggedTurns
-from worldloop.worldmodel.prompting import ask
+from worldloop.worldmodel.prompting import Question, ask
 from worldloop.worldmodel.settings import Style
 from worldloop.worldmodel.simulator import GROUNDING_TOKENS
 
@@ -79,30 +80,54 @@ def in_folds(runs: Sequence[Trajectory], folds: Sequence[int], fold: int) -> lis
     return [replace(run, split="test" if own == fold else "train") for run, own in zip(runs, folds, strict=True)]
 
 
-async def predicted(runs: Sequence[Trajectory], folds: Sequence[int], options: argparse.Namespace) -> None:
+def trained(split: Sequence[Trajectory], style: Style, folder: Path, options: argparse.Namespace) -> str:
+    """Gives the model a LoRA adapter from a fold's training split, of which a tenth is for validation."""
+    folder.mkdir(exist_ok=True)
+    tasks = sorted({run.task_name for run in split if run.split == "train"})[::10]
+    split = [replace(run, split="validation") if run.task_name in tasks else run for run in split]
+    write_trajectories(data := folder / "logs.jsonl", split)
+    task = {"data": str(data), "turns": "all", "reasoning": False, "without": ["short"], **style.model_dump()}
+    recipe = {
+        "model": {"name": options.model, "dtype": "fastest", "lora": {"rank": 16}},
+        "envs": [{"name": "next_observation", "options": task}],
+        "agent": {"max_tokens": options.max_tokens},
+        "stages": [{"kind": "sft", "steps": options.train, "tasks_per_step": 8, "lr": 5e-4, "lr_schedule": "cosine"}],
+        "evaluation": {"episodes": 1, "untrained": False, "greedy": False, "controls": False, "every": 0},
+    }
+    worldloop.train(recipe, folder / "run")
+    return str(folder / "run")
+
+
+async def answered(name: str, questions: Sequence[Question], options: argparse.Namespace) -> list[Answer]:
+    source = source_of(name, None, {})
+    agent = Agent.from_settings(AgentSettings(max_tokens=options.max_tokens, temperature=0.0))
+    async with open_model(source, options.out) as model:
+        predictor = Predictor(model, identity(source), agent, CachedResults(options.out / "progress.jsonl"), Watcher())
+        return await predictor.answer(questions, "predict", [None] * len(questions))
+
+
+def predicted(runs: Sequence[Trajectory], folds: Sequence[int], options: argparse.Namespace) -> None:
     """Scores the model on a random sample of the calls that replay does not answer, and prints each reply."""
-    style, questions = Style(history=options.history, grounding=options.grounding), []
+    style, questions, models = Style(history=options.history, grounding=options.grounding), [], defaultdict(list)
     for fold in options.folds:
         split = in_folds(runs, folds, fold)
         logs = LoggedTurns.of(run for run in split if run.split == "train")
         turns = [(run, index) for run in split if run.split == "test" for index in range(len(run.turns))]
         new = [(run, index) for run, index in turns if not logs.replay(run.up_to(index), run.turns[index].action)]
-        questions += [ask(run, index, style, logs=logs) for run, index in new]
+        model = trained(split, style, options.out / f"fold-{fold}", options) if options.train else options.model
+        questions += [(model, ask(run, index, style, logs=logs)) for run, index in new]
+    sample, right = random.Random(0).sample(questions, min(options.calls, len(questions))), 0.0
+    for model, question in sample:
+        # An answer that is too long for the reply counts as wrong, and costs no call of the model.
+        if len(question.truth) <= options.max_tokens * CHARACTERS_PER_TOKEN:
+            models[model].append(question)
+    for model, asked in models.items():
+        for one, answer in zip(asked, asyncio.run(answered(model, asked, options)), strict=True):
+            right += (exact := row_measures(one, answer.prediction)["exact"])
+            print(json.dumps({"call": one.actions[-1], "truth": one.truth, "reply": answer.text, "exact": exact}))
     calls = sum(len(run.turns) for run, own in zip(runs, folds, strict=True) if own in options.folds)
-    sample = random.Random(0).sample(questions, min(options.calls, len(questions)))
-    # An answer that is too long for the reply counts as wrong, and costs no call of the model.
-    asked = [one for one in sample if len(one.truth) <= options.max_tokens * CHARACTERS_PER_TOKEN]
-    source = source_of(options.model, None, {})
-    agent = Agent.from_settings(AgentSettings(max_tokens=options.max_tokens, temperature=0.0))
-    async with open_model(source, options.out) as model:
-        predictor = Predictor(model, identity(source), agent, CachedResults(options.out / "progress.jsonl"), Watcher())
-        answers = await predictor.answer(asked, "predict", [None] * len(asked))
-    right = 0.0
-    for question, answer in zip(asked, answers, strict=True):
-        right += (exact := row_measures(question, answer.prediction)["exact"])
-        print(json.dumps({"call": question.actions[-1], "truth": question.truth, "reply": answer.text, "exact": exact}))
-    left = len(questions) / calls
-    figures = {"calls": calls, "not_replayed": len(questions), "sample": len(sample), "asked": len(asked)}
+    left, asked_count = len(questions) / calls, sum(map(len, models.values()))
+    figures = {"calls": calls, "not_replayed": len(questions), "sample": len(sample), "asked": asked_count}
     print(json.dumps(figures | {"right": right, "simulator_exact": 1 - left + left * right / len(sample)}))
 
 
@@ -115,6 +140,7 @@ if __name__ == "__main__":
     parser.add_argument("--history", type=int, help="the earlier turns that it is shown, if not all")
     parser.add_argument("--max-tokens", type=int, default=2048, help="a longer answer counts as wrong")
     parser.add_argument("--calls", type=int, default=200, help="how many of the calls that replay leaves to sample")
+    parser.add_argument("--train", type=int, metavar="STEPS", help="first train it on each fold's training split")
     parser.add_argument("--folds", type=int, nargs="+", default=range(5))
     parser.add_argument("--out", type=Path, default=Path("runs/replay"), help="keeps the replies, to resume")
     options = parser.parse_args()
@@ -129,4 +155,4 @@ if __name__ == "__main__":
             print(json.dumps(timed(runs, Path(scratch, "many.jsonl"))))
     if options.model:
         options.out.mkdir(parents=True, exist_ok=True)
-        asyncio.run(predicted(runs, by_task, options))
+        predicted(runs, by_task, options)
