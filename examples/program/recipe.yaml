@@ -21,9 +21,11 @@ stages:
     lr_schedule: cosine
   - kind: rl
     algorithm: {name: grpo, advantage: "advantage.py:relative", filter: spread}
-    steps: 30
-    tasks_per_step: 9
+    steps: 36
+    tasks_per_step: 12
     group_size: 12
-    lr: 6e-4
+    # At three times this rate, with no warm-up, the first updates can make the agent call one tool for good.
+    lr: 2e-4
+    warmup: 4
     lr_decay: 0.5
 evaluation: {episodes: 120, untrained: false, every: 0, controls: false}
