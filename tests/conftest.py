@@ -24,6 +24,7 @@ SLOW = (
     "tests/cli/",
     "tests/docs/test_examples.py",
     *(f"tests/envs/test_{name}.py" for name in ("adapters", "svg", "workers")),
+    "tests/envs/screens/test_android.py",
     "tests/envs/tools/",
     "tests/library/",
     "tests/models/test_real_server.py",

@@ -5,17 +5,25 @@ import functools
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 
 def chromium():
     return shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 
 
+DESKTOP_PROGRAMS = {"xvfb": "Xvfb", "dbus": "dbus-daemon"} | {
+    name: name for name in ("xdotool", "openbox", "mousepad", "pcmanfm", "galculator")
+}
 PRESENT = {
     "bubblewrap": lambda: shutil.which("bwrap"),
     "chromium": chromium,
     "libosmesa6": lambda: ctypes.util.find_library("OSMesa"),
     "python3": lambda: shutil.which("python3", path="/usr/bin"),  # the sandbox's
+    **{name: functools.partial(shutil.which, program) for name, program in DESKTOP_PROGRAMS.items()},
+    "at-spi2-core": lambda: Path("/usr/libexec/at-spi-bus-launcher").exists(),
+    "python3-pyatspi": lambda: Path("/usr/lib/python3/dist-packages/pyatspi").exists(),
+    "fonts-dejavu-core": lambda: Path("/usr/share/fonts/truetype/dejavu").exists(),
 }
 
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from worldloop.envs.base import Env
-from worldloop.episode import Ending, Episode, Message, Observation, Reference, State, Step, Turn
+from worldloop.episode import Ending, Episode, Message, Observation, Reference, Screenshot, State, Step, Turn
 from worldloop.errors import RunError, UsageError
 from worldloop.lazy import lazy_exports
 from worldloop.reasoning.states.grid import GridState
@@ -35,6 +35,7 @@ __all__ = [
     "Reward",
     "Run",
     "RunError",
+    "Screenshot",
     "State",
     "Step",
     "TrainedAgent",

@@ -24,6 +24,24 @@ async def all_of(calls: Sequence[Coroutine[Any, Any, Result]]) -> list[Result]:
     return [task.result() for task in running]
 
 
+async def first_of(
+    calls: Sequence[Coroutine[Any, Any, Result]], count: int, counts: Callable[[Result], bool]
+) -> list[Result]:
+    """Runs them at once, and cancels the rest when `count` have a result that `counts`. Results keep their order."""
+    running = [asyncio.create_task(call) for call in calls]
+    finished: set[asyncio.Task[Result]] = set()
+    try:
+        while count > 0 and len(finished) < len(running):
+            done, _ = await asyncio.wait(set(running) - finished, return_when=asyncio.FIRST_COMPLETED)
+            finished |= done
+            count -= sum(counts(task.result()) for task in done)
+    finally:
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+    return [task.result() for task in running if task in finished]
+
+
 async def awaited(result: Any) -> Any:
     """The result of a user's function, which may be async."""
     return await result if inspect.isawaitable(result) else result

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+import weakref
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, Literal
 
 from PIL import Image
@@ -25,7 +28,7 @@ class Observation:
     """What an agent is shown: text and images, in order.
 
     Args:
-        *parts: Strings, PIL images, or uint8 arrays. Each image is copied, in RGB.
+        *parts: Strings, PIL images, or uint8 arrays. Each image but a `Screenshot` is copied, in RGB.
 
     Example:
         Observation("You see", image, "What next?")
@@ -49,8 +52,56 @@ class Observation:
         return tuple(part if isinstance(part, str) else image_digest(part) for part in self.parts)
 
 
+class Screenshot(Image.Image):
+    """A PIL image that is kept compressed, and cannot be changed. Equal ones are one object. Its `copy()` is plain.
+
+    Example:
+        Observation(Screenshot.of(image))
+    """
+
+    def __init__(self, size: tuple[int, int], compressed: bytes, digest: int) -> None:
+        super().__init__()
+        self._mode, self._size, self.readonly = "RGB", size, 1
+        self.compressed, self.digest = compressed, digest
+
+    @staticmethod
+    def of(image: Any) -> Screenshot:
+        """Takes a PIL image or a uint8 array."""
+        digest = image_digest(image := _as_rgb(image))
+        return _SCREENSHOTS.get(digest) or _screenshot(image.size, zlib.compress(image.tobytes(), level=1), digest)
+
+    @property
+    def im(self) -> Any:
+        """Pillow reads the pixels through this."""
+        return _decompressed(self.size, self.compressed).im
+
+    @im.setter
+    def im(self, _: Any) -> None:
+        raise TypeError("a Screenshot cannot be changed; change its copy()")
+
+    def load(self) -> Any:
+        return self.im.pixel_access(True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _screenshot, (self.size, self.compressed, self.digest)
+
+
+_SCREENSHOTS: weakref.WeakValueDictionary[int, Screenshot] = weakref.WeakValueDictionary()
+
+
+def _screenshot(size: tuple[int, int], compressed: bytes, digest: int) -> Screenshot:
+    return _SCREENSHOTS.setdefault(digest, Screenshot(size, compressed, digest))
+
+
+@lru_cache(maxsize=4)
+def _decompressed(size: tuple[int, int], compressed: bytes) -> Image.Image:
+    return Image.frombytes("RGB", size, zlib.decompress(compressed))
+
+
 def _as_rgb(part: Any) -> Image.Image:
     """An RGB copy, so that an environment may go on drawing on its canvas."""
+    if isinstance(part, Screenshot):
+        return part
     if not isinstance(part, Image.Image):
         if not hasattr(part, "__array_interface__"):
             raise TypeError(f"an Observation holds strings and images, not {type(part).__name__}")
@@ -69,6 +120,8 @@ def _as_rgb(part: Any) -> Image.Image:
 
 def image_digest(image: Image.Image) -> int:
     """A 62-bit name for an RGB image's content."""
+    if isinstance(image, Screenshot):
+        return image.digest
     digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
     return int.from_bytes(digest[:8]) >> 2
 

@@ -18,13 +18,14 @@ from tests.docs.pages import COMMANDS, PAGES, ROOT, blocks
 from tests.docs.workspace import any_model, furnish, shrink
 from tests.env_servers import serve
 from tests.scripted_server import MODEL, ScriptedServer
+from tests.system_packages import PRESENT
 from tests.worldmodel.test_serving import serving
 from worldloop import load_recipe
 from worldloop.cli.commands import app
 from worldloop.envs.tasks import Tasks
 from worldloop.recipes import loading
 
-pytestmark = [pytest.mark.hub, *map(pytest.mark.needs, ("bubblewrap", "chromium", "libosmesa6", "python3"))]
+pytestmark = [pytest.mark.hub, *map(pytest.mark.needs, PRESENT)]
 
 OTHERS_PROGRAMS = ("pip", "sudo", "source", "git", "cd", "vllm", "transformers", "python -m vagen", "python -m venv")
 OURS = [command for command in COMMANDS if not " ".join(command).startswith(OTHERS_PROGRAMS)]

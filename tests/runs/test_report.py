@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+import worldloop
 from tests.games import Doors, Says, run_episodes, spec
+from tests.rollout.test_screens import Slides
 from tests.runs.made_up import made_up_run, scores
 from tests.system_packages import chromium
 from worldloop import Observation, UsageError, evaluate, load_recipe
@@ -500,3 +502,11 @@ def test_a_tap_on_a_phone_reads_a_chart_and_opens_an_episode(visit):
     assert part.locator("output").inner_text() == "-0.2 at step 700, in validation"
     page.locator(".list button").last.tap()
     assert page.url.endswith("episode=test-2100.8") and "the hinge broke" in page.inner_text(".detail")
+
+
+def test_a_click_is_drawn_at_its_place_on_the_screenshot(visit, root):
+    worldloop.evaluate(Slides, "expert", episodes=1, controls=False, out=root / "clicks")
+    page = visit((root / "clicks/report.html").as_uri())
+    image, mark = (page.locator(f".screen {part}").first.bounding_box() for part in ("img", ".click"))
+    centre = [(mark[at] + mark[side] / 2 - image[at]) / image[side] for at, side in (("x", "width"), ("y", "height"))]
+    assert centre == pytest.approx([0.5, 0.25], abs=0.01)

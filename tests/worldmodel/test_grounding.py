@@ -216,3 +216,28 @@ print(*[tool["name"] for tool in tools])
     options = {"command": [sys.executable, "-c", code, "{task}"], "env": "mcp"}
     (episode,) = worldloop.evaluate("program", "random", options=options, episodes=1).episodes
     assert "get_item" in episode.last_observation.text and not episode.success and episode.error is None
+
+
+def test_a_program_meets_the_simulators_faults_and_can_ask_its_user(data):
+    def agent(request):
+        said = [message for message in request["messages"] if message["role"] == "tool"]
+        calls = [("ask_user", {"content": "Which order?"}), ("cancel", {"id": "A7001"})][len(said) : len(said) + 1]
+        return completion(calls=calls) if calls else " ".join(json.dumps(message["content"]) for message in said)
+
+    def world_or_user(request):
+        last = request["messages"][-1]["content"]
+        if "Simulation Instruction" in last:
+            return "It is down."
+        return "<done>" if "It is down." in last else "The first one."
+
+    with ScriptedServer(agent) as server, ScriptedServer(world_or_user) as others:
+        model = {"name": MODEL, "base_url": others.url}
+        simulator = {"model": model, "data": data, "rule": RULE, "faults": {"error": 1.0}}
+        options = {
+            "function": mcp_agent,
+            "env": "simulated_user",
+            "env_options": {"user": model, "env_options": simulator},
+        }
+        (episode,) = worldloop.evaluate("program", MODEL, base_url=server.url, options=options, episodes=1).episodes
+    assert "The first one." in episode.last_observation.text and "It is down." in episode.last_observation.text
+    assert episode.success and "temporarily unavailable" in others.requests[1]["messages"][-1]["content"]

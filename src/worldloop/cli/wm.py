@@ -183,6 +183,7 @@ def bench(
     grounding: Annotated[
         int | None, typer.Option(metavar="TOKENS", help="Show it the logged turns that bear on each call.")
     ] = None,
+    changes: Annotated[bool | None, typer.Option(help="Ask for only the lines of a screen that change.")] = None,
 ) -> None:
     """Score a world model. Run it again to resume."""
     from worldloop.cli.display import Display
@@ -193,6 +194,7 @@ def bench(
         "judge": _source("--judge", judge, base_url=judge_base_url, prompts=judge_prompts, **assignments(judge_served)),
         **dict(drift=drift, temperature=temperature, max_tokens=max_tokens, turns=turns, limit=limit),  # noqa: C408
         "grounding": grounding,
+        "changes": changes,
     }
     with results_only(as_json), Display() as display:
         summary = bench(data, out, validate(BenchSettings, given, lambda _: "wm bench"), watcher=display)

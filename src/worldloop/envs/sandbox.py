@@ -22,7 +22,11 @@ HOME = "/home/user"
 
 # Programs and their libraries. Not all of /usr, where /usr/local and /usr/src may hold the user's own work.
 _SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/libexec", "/usr/share", "/bin", "/lib", "/lib64")
-_ACCOUNTS = {"/etc/passwd": f"user:x:1000:1000::{HOME}:/bin/bash\n", "/etc/group": "user:x:1000:\n"}
+_ACCOUNTS = {
+    "/etc/passwd": f"user:x:1000:1000::{HOME}:/bin/bash\n",
+    "/etc/group": "user:x:1000:\n",
+    "/etc/machine-id": "1" * 32 + "\n",  # which D-Bus needs
+}
 _VARIABLES = {"HOME": HOME, "USER": "user", "PATH": "/usr/bin:/bin", "LANG": "C.UTF-8", "TERM": "linux"}
 _NOBODY = 65534
 _START_SECONDS = 30
@@ -57,9 +61,17 @@ class Limits:
 
 
 class Sandbox:
-    """A command that runs with `terminal` as its controlling terminal, in a home folder that starts with `files`."""
+    """A command that reads and writes `terminal`, which may be a socket, in a home folder that starts with `files`."""
 
-    def __init__(self, command: Sequence[str], files: Mapping[str, str], limits: Limits, terminal: int) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        files: Mapping[str, str],
+        limits: Limits,
+        terminal: int,
+        mounts: Sequence[str] = (),
+    ) -> None:
+        command = ["setsid", "--ctty", *command] if os.isatty(terminal) else command
         with ExitStack() as opened:
             report, reporter = os.pipe()
             self._report = os.fdopen(report, "rb")
@@ -67,7 +79,7 @@ class Sandbox:
             for descriptor in (reporter, *passed.values()):
                 opened.callback(os.close, descriptor)
             copies = [word for path, fd in passed.items() for word in ("--perms", "0644", "--file", str(fd), path)]
-            arguments = _arguments([*copies, "--info-fd", str(reporter)], limits, ["setsid", "--ctty", *command])
+            arguments = _arguments([*_read_only(mounts), *copies, "--info-fd", str(reporter)], limits, command)
             streams: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
             self._process = subprocess.Popen(arguments, pass_fds=[reporter, *passed.values()], **streams, **_identity())
         self._home: int | None = None

@@ -225,7 +225,7 @@ class _Job:
             ):
                 for tasks in mix:
                     settings = self._settings_for(tasks)
-                    agent = agents[tasks.spec] = replace(Agent.from_settings(settings), judge=judge)
+                    agent = agents[tasks.spec] = replace(Agent.from_settings(settings), judge=judge).on(actor)
                     actors = [identity(one) for one in (self.source, self.judge) if one]
                     cached = finished.of(tasks.spec, self.split, actors, settings.model_dump(), *self._given())
                     scored += (distinct := await tasks.first(self.split, self._count_for(tasks)))

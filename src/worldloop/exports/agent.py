@@ -17,7 +17,7 @@ from worldloop.reasoning.tool_calls import flat_tools
 from worldloop.recipes.schema import AgentSettings, ModelSettings
 from worldloop.recipes.sources import ModelSource
 from worldloop.recipes.validation import validate
-from worldloop.rollout.agent import Agent
+from worldloop.rollout.agent import Agent, screen_size
 from worldloop.runs.agent_file import NAME, AgentFile, Prompt
 from worldloop.runs.folder import RunFolder
 
@@ -62,7 +62,7 @@ class TrainedAgent:
         if (env := env or next(iter(self._prompts))) not in self._prompts:
             raise UsageError(f'the run had no environment "{env}"; {suggest(env, self._prompts)}')
         self._prompt = prompt = self._prompts[env]
-        self._agent = Agent.from_settings(self._settings).required_to_use(prompt.strategy)
+        self._agent = Agent.from_settings(self._settings).required_to_use(prompt.strategy).on(self._model)
         self._episode = Episode(
             env,
             next(self._episodes) if seed is None else seed,
@@ -94,7 +94,10 @@ class TrainedAgent:
             raise UsageError(f"the episode no longer fits: {full}; call reset()") from None
         parsed, actions = agent.read(reply, prompt.actions_per_turn, prompt.separator, prompt.lenient)
         self._episode = replace(episode, turns=(*episode.turns, Turn(seen[-1], reply)))
-        return Decision(actions, reply.text, parsed.fields, parsed.well_formed)
+        screen = screen_size(episode.turns, seen[-1])
+        return Decision(
+            tuple(agent.to_screen(one, screen) for one in actions), reply.text, parsed.fields, parsed.well_formed
+        )
 
 
 def load_agent(source: str | Path, *, device: str = "auto", **settings: Any) -> TrainedAgent:

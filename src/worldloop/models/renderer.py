@@ -63,6 +63,10 @@ def _broken(markup: re.Pattern[str], text: str) -> str:
     return markup.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
 
+def _crops(resizer: Any) -> bool:
+    return any(getattr(resizer, name, False) for name in ("do_center_crop", "do_pad"))
+
+
 class ChatRenderer:
     """Turns messages into tokens with a transformers processor, or with a tokenizer for a text-only model.
 
@@ -94,6 +98,7 @@ class ChatRenderer:
         self._escaped_markup = re.compile(any_of(_broken(self._call_markup, tag) for tag in tags))
         self._encoded: LRUCache[object, tuple[int, ...]] = LRUCache(_CACHED_TOKENS, len)
         self._image_lengths: dict[tuple[int, int], int] = {}
+        self._resized: dict[tuple[int, int], tuple[int, int]] = {}
         self._has_system_role = self._accepts_system_role()
 
         opening = self._render([_QUESTION])
@@ -241,6 +246,23 @@ class ChatRenderer:
         images = [list(row) for row in rows]
         text = [texts[len(row)] for row in rows]
         return dict(self.processor(text=text, images=images, padding=True, return_tensors="pt"))
+
+    def resized(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The width and height that the processor scales an image of this size to."""
+        if size not in self._resized:
+            resizer = getattr(self.processor, "image_processor", None)
+            processed = self.process_images([[Image.new("RGB", size)]]) if resizer else {}
+            if resizer and "image_grid_thw" in processed:
+                height, width = (processed["image_grid_thw"][0, 1:] * resizer.patch_size).tolist()
+            elif resizer and processed["pixel_values"].shape[:-3].numel() == 1 and not _crops(resizer):
+                height, width = processed["pixel_values"].shape[-2:]
+            else:
+                raise UsageError(
+                    "this model's processor does not scale an image to one size, so agent.coordinates cannot be "
+                    "resized; use screen, or a grid such as [1000, 1000]"
+                )
+            self._resized[size] = width, height
+        return self._resized[size]
 
     def placeholder(self, image: Image.Image) -> tuple[list[int], list[int]]:
         """The ids that the template writes for an image, and those that the processor makes of them."""

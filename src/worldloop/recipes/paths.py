@@ -19,6 +19,8 @@ PATH_OPTIONS = {
     "swe": ("repo", "tasks"),
     "search": ("folder", "tasks"),
     "web": ("tasks",),
+    "desktop": ("tasks",),
+    "android": ("tasks",),
     "logs": ("data",),
     "next_observation": ("data",),
     "simulator": ("data", "logs", "rule"),

@@ -158,6 +158,10 @@ class AgentSettings(Section):
     """`history` keeps the whole episode in one sequence. `turn` shows the instructions and the latest observations."""
     window: Count = 1
     """How many observations `turn` shows."""
+    images: Count | None = None
+    """Show only this many of an episode's latest images, with all its text. By default, all of them."""
+    coordinates: Literal["screen", "resized"] | list[Count] = "screen"
+    """The [points in actions](screens.md#coordinates): the screen's pixels, those after the processor, or a grid."""
     max_tokens: Count = 200
     """Tokens in a reply. A longer one is truncated, and counted."""
     max_context: Count | None = None
@@ -170,6 +174,14 @@ class AgentSettings(Section):
     """Sample from this many likeliest tokens."""
     stop: list[str] = []
     """End a reply once it has written one of these, such as `["</answer>"]`. The reply keeps that text."""
+
+    @field_validator("coordinates", mode="before")
+    @classmethod
+    def _name_or_grid(cls, given: Any) -> Any:
+        is_grid = isinstance(given, list | tuple) and [type(side) is int and side > 0 for side in given] == [True] * 2
+        if not is_grid and given not in ("screen", "resized"):
+            raise ValueError("coordinates is screen, resized, or a grid's width and height, as in [1000, 1000]")
+        return list(given) if is_grid else given
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -203,6 +215,8 @@ class Stage(Section):
     """Passes over the training tasks of a table, or of any finite environment. `steps` is then worked out from it."""
     tasks: Count = aliased("tasks", 32)
     """Tasks drawn at each step."""
+    spare_tasks: Whole = 0
+    """`rl` only: draw this many more, and stop once enough groups have finished. Runs then depend on timing."""
     envs: list[StageEnvSettings] = []
     """Train on these, for a curriculum. One that the recipe also has takes its settings, unless `inherit` is false."""
     share: Annotated[float, Field(gt=0, le=1)] | None = aliased("share", None)
@@ -260,7 +274,7 @@ class Stage(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        kinds = {"algorithm": "rl", "documents": "cpt"} | dict.fromkeys(_SFT_ONLY, "sft")
+        kinds = {"algorithm": "rl", "spare_tasks": "rl", "documents": "cpt"} | dict.fromkeys(_SFT_ONLY, "sft")
         for key, kind in kinds.items():
             if self.kind != kind and getattr(self, key) != Stage.model_fields[key].default:
                 article = "a" if self.kind == "cpt" else "an"

@@ -1,13 +1,16 @@
 """What a model is shown at each turn."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from PIL import Image
 
 from worldloop.envs.pool import EnvHandle
-from worldloop.episode import Episode, Message, Observation, Reply, Representation, State, Turn
+from worldloop.episode import Episode, Message, Observation, Reply, Representation, Screenshot, State, Turn
 from worldloop.errors import UsageError
 from worldloop.models.base import Sampling
+from worldloop.reasoning.screen_actions import Size, rescaled
 from worldloop.reasoning.strategies import (
     REQUIRED_STRATEGIES,
     STATEMENT_FIELDS,
@@ -28,7 +31,8 @@ class Agent:
     """How a model plays. With a `window`, each turn stands alone with that many observations.
 
     The `judge` scores its statements about a state that is given in words. With `blank_images`, the model is shown a
-    grey image in place of each one.
+    grey image in place of each one. It is shown only the last `images` of an episode, and gives points in its
+    `coordinates`. `resize` gives an image's size after the model's processor.
     """
 
     strategy: Strategy
@@ -37,6 +41,9 @@ class Agent:
     sampling: Sampling
     judge: StatementJudge | None = None
     blank_images: bool = False
+    images: int | None = None
+    coordinates: str | Sequence[int] = "screen"
+    resize: Callable[[Size], Size] | None = None
 
     @classmethod
     def from_settings(cls, settings: AgentSettings) -> "Agent":
@@ -52,7 +59,29 @@ class Agent:
                 settings.max_context,
                 tuple(settings.stop),
             ),
+            images=settings.images,
+            coordinates=settings.coordinates,
         )
+
+    def on(self, model: Any) -> "Agent":
+        """The agent for a model that is open. Without that, `resized` stands for the screen's own pixels."""
+        if self.coordinates != "resized" or not hasattr(model, "generate"):
+            return self
+        if not hasattr(model, "policy"):
+            raise UsageError("an API model's resizing is not known; give agent.coordinates as [WIDTH, HEIGHT]")
+        return replace(self, resize=model.policy.renderer.resized)
+
+    def to_screen(self, action: str, screen: Size | None) -> str:
+        """Turns the points in the model's action into pixels of a `screen` of that size."""
+        return rescaled(action, self._grid(screen), screen) if screen and self.coordinates != "screen" else action
+
+    def from_screen(self, action: str, screen: Size | None) -> str:
+        return rescaled(action, screen, self._grid(screen)) if screen and self.coordinates != "screen" else action
+
+    def _grid(self, screen: Size) -> Size:
+        if not isinstance(self.coordinates, str):
+            return self.coordinates[0], self.coordinates[1]
+        return self.resize(screen) if self.resize else screen
 
     def at(self, temperature: float) -> "Agent":
         return replace(self, sampling=replace(self.sampling, temperature=temperature))
@@ -88,6 +117,8 @@ class Agent:
     def messages(self, episode: Episode) -> list[Message]:
         """The conversation that asks for the episode's next reply."""
         messages = self._messages(episode)
+        if self.images:
+            messages = _with_last_images(messages, self.images)
         return list(map(self.shown, messages))
 
     def shown(self, message: Message) -> Message:
@@ -118,8 +149,35 @@ class Agent:
         return messages
 
 
+def screen_size(turns: Sequence[Turn], latest: Observation) -> Size | None:
+    """The size of the last image that the agent has been shown."""
+    seen = (latest, *(turn.observation for turn in reversed(turns)))
+    return next((one.images[-1].size for one in seen if one.images), None)
+
+
+def _with_last_images(messages: Sequence[Message], most: int) -> list[Message]:
+    """Puts a note in place of each earlier image. Replies that were sampled with such an image lose their ids."""
+    dropped = sum(len(message.content.images) for message in messages) - most
+    if dropped <= 0:
+        return list(messages)
+    kept, seen, note = [], 0, prompt("reasoning", "image_left_out")
+    for message in messages:
+        parts = []
+        for part in message.content.parts:
+            seen += not isinstance(part, str)
+            parts.append(part if isinstance(part, str) or seen > dropped else note)
+        # A reply's ids come with its own context, which is this one only if no image has come since.
+        trace = message.trace if seen == dropped + most else None
+        kept.append(replace(message, content=Observation(*parts), trace=trace))
+    return kept
+
+
 def _blanked(content: Observation) -> Observation:
-    return Observation(*(p if isinstance(p, str) else Image.new("RGB", p.size, "grey") for p in content.parts))
+    def grey(image: Image.Image) -> Image.Image:
+        blank = Image.new("RGB", image.size, "grey")
+        return Screenshot.of(blank) if isinstance(image, Screenshot) else blank
+
+    return Observation(*(part if isinstance(part, str) else grey(part) for part in content.parts))
 
 
 def _tool_results(turn: Turn) -> list[Message]:

@@ -1,12 +1,13 @@
 """The one rollout loop."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from worldloop.concurrency import all_of
+from worldloop.concurrency import all_of, first_of
 from worldloop.endpoint.server import Endpoint
 from worldloop.envs.pool import EnvHandle, EnvPool
 from worldloop.envs.program.env import Program
@@ -16,7 +17,7 @@ from worldloop.errors import NEW_RUN, ContextFull, EnvError, EpisodeError, Promp
 from worldloop.models.base import Model, Request
 from worldloop.reasoning.strategies import statement_accuracy
 from worldloop.reasoning.tool_calls import flat_tools
-from worldloop.rollout.agent import Agent
+from worldloop.rollout.agent import Agent, screen_size
 from worldloop.rollout.programs import run_program
 from worldloop.rollout.scripted import Demonstration, Scripted
 
@@ -34,8 +35,12 @@ async def play(
     concurrency: int = 256,
     lookahead: bool = False,
     on_episode: Callable[[Episode], None] = lambda _: None,
+    spare: int = 0,
 ) -> list[Episode]:
-    """Rolls out one episode for each task, in order. A failure of an environment or a server ends only its own."""
+    """Rolls out one episode for each task, in order. A failure of an environment or a server ends only its own.
+
+    The `spare` groups that are slowest are cancelled, and left out.
+    """
     slots = asyncio.Semaphore(concurrency)
 
     async def play_one(task: Task) -> Episode:
@@ -52,7 +57,16 @@ async def play(
         on_episode(episode)
         return episode
 
-    return await all_of([play_one(task) for task in tasks])
+    if not spare:
+        return await all_of([play_one(task) for task in tasks])
+
+    async def play_group(group: Sequence[Task]) -> list[Episode]:
+        return await all_of([play_one(task) for task in group])
+
+    groups = [play_group(list(group)) for _, group in itertools.groupby(tasks, lambda task: task.group)]
+    # A failure is often quick, and must not take the place of a group that can be learned from.
+    played = await first_of(groups, len(groups) - spare, lambda group: any(one.trainable for one in group))
+    return [episode for group in played for episode in group]
 
 
 @dataclass(frozen=True)
@@ -143,8 +157,9 @@ class _EpisodeRunner:
 
     async def _take_turn(self, handle: EnvHandle, before: State | None) -> Step:
         agent, seed = self.agent, derive_seed(self.task.stream, len(self.turns))
+        screen = screen_size(self.turns, self.observation)
         if isinstance(self.actor, Scripted):
-            demonstration = Demonstration(self.actor, agent, handle, seed)
+            demonstration = Demonstration(self.actor, agent, handle, seed, screen)
             outcome = await act(handle, self.observation, demonstration.actions())
             after = await _state_after(handle, before)
             reply = demonstration.reply(before, after)
@@ -153,7 +168,7 @@ class _EpisodeRunner:
             continues = agent.window is None and len(self.turns) + 1 < handle.max_turns
             reply = await self._ask(self.actor, agent.sampling.max_tokens, seed, continues)
             parsed, actions = agent.read(reply, handle.actions_per_turn, handle.env.separator, bool(handle.env.lenient))
-            outcome = await act(handle, self.observation, one_by_one(actions))
+            outcome = await act(handle, self.observation, one_by_one([agent.to_screen(one, screen) for one in actions]))
             after = await _state_after(handle, before)
         accuracy = handle.guard(
             "State.score", lambda: statement_accuracy(agent.strategy, parsed, before, after, agent.representation)

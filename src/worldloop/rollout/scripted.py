@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from worldloop.envs.pool import EnvHandle
 from worldloop.episode import Reply, State
 from worldloop.errors import EnvError
+from worldloop.reasoning.screen_actions import Size
 from worldloop.reasoning.tool_calls import from_action, response_text
 from worldloop.rollout.agent import Agent
 from worldloop.text import prompt
@@ -23,8 +24,10 @@ class Scripted:
 class Demonstration:
     """One scripted turn. It is played first, and then written down with true statements."""
 
-    def __init__(self, player: Scripted, agent: Agent, handle: EnvHandle, seed: int) -> None:
-        self.agent, self.handle = agent, handle
+    def __init__(
+        self, player: Scripted, agent: Agent, handle: EnvHandle, seed: int, screen: Size | None = None
+    ) -> None:
+        self.agent, self.handle, self._screen = agent, handle, screen
         self._random, self._always = random.Random(seed), player.always
         self._is_expert = self._random.random() < player.expert_share
         self._moves: list[tuple[State | None, str]] = []
@@ -39,7 +42,7 @@ class Demonstration:
             speaks = self.agent.calls_tools and self._words_in(action) is not None
             if speaks and self._moves:
                 return
-            self._moves.append((state, action))
+            self._moves.append((state, self.agent.from_screen(action, self._screen)))
             if self._is_expert and (reason := await self.handle.explain()):
                 self._reasons.append(reason)
             yield action

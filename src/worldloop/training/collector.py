@@ -81,7 +81,7 @@ class RolloutSource:
 
     async def episodes(self, step: int, groups: range) -> list[Episode]:
         if groups.start:
-            pending = await self._submit(self.tasks(step, groups), step)
+            pending = await self._submit(replace(self.tasks(step, groups), spare=0), step)
         else:
             for later in range(step, min(step + self.ahead + 1, self.end)):
                 if later not in self._submitted:

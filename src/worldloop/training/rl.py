@@ -64,7 +64,9 @@ class RlStage(TrainingStage):
             log.warning("only the critic learns in stage %s; lower critic_warmup, or raise steps", settings.name)
 
     async def collect(self, step: int) -> StepEpisodes:
-        sampling = DynamicSampling(self.algorithm, self.settings.tasks, self._compute_rewards)
+        sampling = DynamicSampling(
+            self.algorithm, self.settings.tasks, self._compute_rewards, self.settings.spare_tasks
+        )
         while groups := sampling.next_groups:
             await sampling.add(await self.rollouts.episodes(step, groups))
         episodes = sampling.result()
@@ -90,12 +92,13 @@ class DynamicSampling:
         algorithm: AlgorithmSettings,
         wanted: int,
         compute_rewards: Callable[[Sequence[Episode]], Awaitable[list[Episode]]],
+        spare: int = 0,
     ) -> None:
         self._algorithm, self._wanted, self._compute_rewards = algorithm, wanted, compute_rewards
         self._sampled: list[Episode] = []
         self._rewarded: list[Episode] = []
         self._resamples = 0
-        self.next_groups = range(wanted)
+        self.next_groups = range(wanted + spare)
 
     async def add(self, episodes: Sequence[Episode]) -> None:
         """Takes the episodes of `next_groups`, and sets that to those still needed."""

@@ -35,6 +35,12 @@ class TaskSlice:
     epochs: Epochs | None
     step: int
     groups: range
+    spare: int = 0
+
+    def cut(self, part: slice) -> "TaskSlice":
+        """Those of its groups, with their share of the `spare` ones."""
+        before, through = (self.spare * bound // len(self.groups) for bound in (part.start, part.stop))
+        return replace(self, groups=self.groups[part], spare=through - before)
 
 
 @dataclass(frozen=True)
@@ -59,9 +65,7 @@ class RolloutRequest:
         size = len(tasks.groups if isinstance(tasks, TaskSlice) else tasks)
         bounds = sorted({size * number // count for number in range(count + 1)})
         cuts = itertools.starmap(slice, itertools.pairwise(bounds))
-        parts = [
-            replace(tasks, groups=tasks.groups[cut]) if isinstance(tasks, TaskSlice) else tasks[cut] for cut in cuts
-        ]
+        parts = [tasks.cut(cut) if isinstance(tasks, TaskSlice) else tasks[cut] for cut in cuts]
         return [replace(self, tasks=part, version=replace(self.version, value_head=None)) for part in parts]
 
 
@@ -115,6 +119,7 @@ class RolloutWorker:
             concurrency=self._concurrency,
             lookahead=request.lookahead,
             on_episode=on_episode,
+            spare=request.tasks.spare if isinstance(request.tasks, TaskSlice) else 0,
         )
         if request.actor:
             return RolloutResult(await roll_out(request.actor))
@@ -139,5 +144,5 @@ async def open_rollout_worker(
         pool = pool or await stack.enter_async_context(EnvPool(run.path))
         judge = await stack.enter_async_context(open_statement_judge(recipe.rewards.judge, run.path))
         engine = await stack.enter_async_context(aclosing(engine_for(recipe, policy)))
-        agent = replace(Agent.from_settings(recipe.agent), judge=judge)
+        agent = replace(Agent.from_settings(recipe.agent), judge=judge).on(engine)
         yield RolloutWorker(agent, pool, engine, recipe.memory.concurrency)

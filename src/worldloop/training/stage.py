@@ -47,8 +47,10 @@ class TrainingStage(ABC):
         self.agent, self.end = context.collector.local_worker.agent, stage_ends(recipe)[index]
         self.start, mix = self.end - self.settings.steps, context.task_mix.mix_of(index)
         in_epochs = context.logger.run.fixed().draw == "epochs"
-        epochs = Epochs(self.start, self.settings.tasks, resamples) if in_epochs else None
-        tasks = partial(TaskSlice, mix, recipe.seed, self.settings.group_size, recipe.part_of(index), epochs)
+        spare = self.settings.spare_tasks
+        epochs = Epochs(self.start, self.settings.tasks + spare, resamples) if in_epochs else None
+        size, part = self.settings.group_size, recipe.part_of(index)
+        tasks = partial(TaskSlice, mix, recipe.seed, size, part, epochs, spare=spare)
         self.rollouts = RolloutSource(context.collector, tasks, actor, ahead, self.end)
 
     @staticmethod

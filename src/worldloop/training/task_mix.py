@@ -66,6 +66,6 @@ async def count_steps(recipe: Recipe, task_mix: TaskMix) -> Recipe:
                     f"set stages.{stage.name}.steps"
                 )
             sizes.append(size)
-        steps = math.ceil(round(stage.passes * sum(sizes) / stage.tasks, 6))
+        steps = math.ceil(round(stage.passes * sum(sizes) / (stage.tasks + stage.spare_tasks), 6))
         stages[index] = stage.model_copy(update={"steps": max(steps, 1)})
     return recipe.model_copy(update={"stages": stages})

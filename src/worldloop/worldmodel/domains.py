@@ -8,9 +8,11 @@ from functools import cached_property
 from importlib.resources import files
 from typing import Any
 
+from worldloop.envs.screens.android.device import Action
 from worldloop.envs.terminal.env import read_keys
 from worldloop.envs.tools.calls import Refused, read_tool_call, tools_named
 from worldloop.errors import UsageError, suggest
+from worldloop.reasoning.screen_actions import calls_if_any
 from worldloop.records.values import unpacked
 from worldloop.worldmodel.trajectory import DomainName
 
@@ -38,6 +40,14 @@ class Domain:
     def format_action(self, action: str) -> str:
         """Returns an agent's action in the form that the domain's world models read."""
         return action
+
+    def is_own(self, action: str) -> bool:
+        """Whether the action is well formed in a language of the domain's own, which no tool's schema describes."""
+        return False
+
+    def ends(self, action: str) -> bool:
+        """Whether such an action ends the episode."""
+        return False
 
     def output(self, action: str, observation: str) -> str:
         """Returns the part of an observation that the action does not give away."""
@@ -80,6 +90,37 @@ class _Web(Domain):
         return f"{call.name}({', '.join(json.dumps(call.arguments[key], ensure_ascii=False) for key in order)})"
 
 
+class _Desktop(Domain):
+    def format_action(self, action: str) -> str:
+        """Turns a tool call into code, and gives code one spelling. A malformed action is unchanged."""
+        return "; ".join(call.code for call in calls_if_any(action)) or action
+
+    def is_own(self, action: str) -> bool:
+        return bool(calls_if_any(action))
+
+    def ends(self, action: str) -> bool:
+        return any(call.name in ("DONE", "FAIL") for call in calls_if_any(action))
+
+
+class _Android(Domain):
+    def format_action(self, action: str) -> str:
+        """Turns a tool call into AndroidWorld's JSON. A malformed action is unchanged."""
+        return json.dumps(read.model_dump(exclude_none=True)) if (read := _android_action(action)) else action
+
+    def is_own(self, action: str) -> bool:
+        return _android_action(action) is not None
+
+    def ends(self, action: str) -> bool:
+        return (read := _android_action(action)) is not None and read.action_type in ("status", "answer")
+
+
+def _android_action(action: str) -> Action | None:
+    try:
+        return Action.read(action)
+    except ValueError:
+        return None
+
+
 DOMAINS: Mapping[str, Domain] = {
     domain.name: domain
     for domain in (
@@ -90,8 +131,10 @@ DOMAINS: Mapping[str, Domain] = {
         ),
         Domain("swe", "json", (r"(?i)(?:exit|return) ?code\W{0,4}-?\d", r"^ *\d+[:\t→]", r"^\[File: ")),
         _Web("web", "python", (r"https?://\S", r"RootWebArea", r"^[ \t]*\[\w+\] \w"), screen=True),
-        Domain("os", "python", (r"<[\w:.-]+ [\w:.-]+=.*>", r"^\S[^\t\n]*\t[^\t\n]*\t", r"\(\d+, ?\d+\)"), screen=True),
-        Domain("android", "json", (r"^\W{0,2}(?:UI element )?\d+\W", r"(?i)bounds|bbox"), screen=True),
+        _Desktop(
+            "os", "python", (r"<[\w:.-]+ [\w:.-]+=.*>", r"^\S[^\t\n]*\t[^\t\n]*\t", r"\(\d+, ?\d+\)"), screen=True
+        ),
+        _Android("android", "json", (r"^\W{0,2}(?:UI element )?\d+\W", r"(?i)bounds|bbox"), screen=True),
         Domain("text", ""),
     )
 }

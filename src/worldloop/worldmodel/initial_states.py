@@ -70,7 +70,7 @@ async def _from_reset(spec: EnvSpec, pool: EnvPool, seed: int) -> Start:
     async with pool.borrow(spec) as handle:
         first, env = await handle.reset(seed), handle.env
         if first.images:
-            raise UsageError(f"{spec.label} shows images, and a simulator needs text; set env_options.view=text")
+            raise UsageError(f"{spec.label} shows images, and a simulator needs text; set its view to text or tree")
         state, domain = await handle.initial_state() or first.text, domain_named(env.domain).name
         trajectory = Trajectory(str(seed), domain, (), first.text, env.instructions, tuple(env.tools), state)
         limits = env.max_turns, env.actions_per_turn, env.separator

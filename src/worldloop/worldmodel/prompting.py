@@ -9,6 +9,7 @@ from typing import Protocol, cast
 from worldloop.episode import Message, Observation
 from worldloop.reasoning.strategies import INSTRUCTION_LABEL, LABEL, write_prediction
 from worldloop.text import prompt
+from worldloop.worldmodel.changes import apply_changes, write_changes
 from worldloop.worldmodel.domains import DOMAINS, Domain, strings_in
 from worldloop.worldmodel.settings import Style
 from worldloop.worldmodel.trajectory import Status, Trajectory, Transition
@@ -30,7 +31,8 @@ class Question:
 
     `prompts` end with the one to answer, and `responses` answer those before it. `current_prompt` is the last without
     its closing instruction. `before` is the state that the last of the `actions` was taken in. `examples` are
-    the prompts and responses of logged turns, which stand right before the last prompt.
+    the prompts and responses of logged turns, which stand right before the last prompt. With `changes`, the model
+    writes only how the truth differs from `before`.
     """
 
     domain: Domain
@@ -43,6 +45,17 @@ class Question:
     truth: str
     instruction: str = ""
     examples: tuple[tuple[str, str], ...] = ()
+    changes: bool = False
+
+    @property
+    def target(self) -> str:
+        """What the model should write."""
+        return _as_changes(self.before, self.truth) if self.changes else self.truth
+
+    def rebuilt(self, written: str) -> str:
+        """The observation that the model's prediction stands for."""
+        screen, outcome = split_outcome(written)
+        return apply_changes(self.before, screen) + outcome if self.changes else written
 
     @property
     def history(self) -> list[Message]:
@@ -85,6 +98,13 @@ def ask(trajectory: Trajectory, index: int, style: Style, template: int = 0, log
         state = trajectory.turns[first - 1].observation if first else trajectory.initial_state
         turns[0] = replace(turns[0], state=turns[0].state or state)
     domain = DOMAINS[trajectory.domain]
+    if changes := style.changes and domain.screen:  # Each prompt has the screen that its response changes.
+        states = [trajectory.initial_state, *(turn.observation for turn in trajectory.turns)][first:]
+        turns = [replace(turn, state=turn.state or state) for turn, state in zip(turns, states, strict=False)]
+
+    def written(turn: Transition) -> str:
+        return _as_changes(turn.state, shown(turn, style)) if changes else shown(turn, style)
+
     prompts = [action_message(number, turn, domain) for number, turn in enumerate(turns, start=1)]
     own_task = trajectory.task_name if trajectory.own_split == "train" and turns[-1].source is None else None
     logged = logs.context(turns[-1].action, style.grounding, own_task) if logs else []
@@ -93,15 +113,16 @@ def ask(trajectory: Trajectory, index: int, style: Style, template: int = 0, log
     reply = write_prediction if style.tags else observation_message
     return Question(
         domain,
-        system_prompt(trajectory, style, template),
+        system_prompt(trajectory, style if logs else style.model_copy(update={"grounding": 0}), template),
         (*prompts[:-1], prompts[-1] + closing),
-        tuple(observation_message(shown(turn, style)) for turn in turns[:-1]),
+        tuple(observation_message(written(turn)) for turn in turns[:-1]),
         prompts[-1],
         tuple(turn.action for turn in turns),
         turns[-1].state or before,
         shown(turns[-1], style),
         turns[-1].instruction,
-        tuple((action_message(None, turn, domain) + closing, reply(shown(turn, style))) for turn in logged),
+        tuple((action_message(None, turn, domain) + closing, reply(written(turn))) for turn in logged),
+        changes,
     )
 
 
@@ -120,6 +141,7 @@ def system_prompt(trajectory: Trajectory, style: Style, template: int = 0) -> st
     sections = {
         "Actions": "\n".join(actions),
         "Outcomes": prompt("worldmodel", "outcomes") if style.outcomes else "",
+        "Changes": prompt("worldmodel", "changes") if style.changes and domain.screen else "",
         "The agent's task": "" if trajectory.initial_state else trajectory.task,
         # With a short history, each prompt has the state in it instead.
         "Initial state": trajectory.initial_state if style.history is None else "",
@@ -152,6 +174,17 @@ def read_outcome(action: str, prediction: str) -> Transition | None:
     if not (found := _OUTCOME.search(prediction)):
         return None
     return Transition(action, prediction[: found.start()], reward=float(found[2]), status=cast(Status, found[1]))
+
+
+def split_outcome(text: str) -> tuple[str, str]:
+    """Returns an observation, and any outcome's line that follows it."""
+    found = _OUTCOME.search(text)
+    return (text[: found.start()], found[0]) if found else (text, "")
+
+
+def _as_changes(before: str, text: str) -> str:
+    screen, outcome = split_outcome(text)
+    return write_changes(before, screen) + outcome
 
 
 def _with_sections(opening: str, sections: dict[str, str]) -> str:

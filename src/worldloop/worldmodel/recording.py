@@ -86,7 +86,7 @@ async def _episodes(
             if (await handle.reset((await draw([source], seed, 0, 1, 1))[0].seed)).images:
                 raise UsageError(
                     f"{source.spec.label} shows images, and a language world model reads only text; "
-                    "give the option view=text in the grid games, or view=tree in web"
+                    "give the option view=text in the grid games, or view=tree in web, desktop, android and miniwob"
                 )
         async with open_actor(settings.model, folder, settings.agent.max_context) as opened:
             actor = opened if settings.expert_share is None else Scripted(settings.expert_share)

@@ -11,8 +11,9 @@ from itertools import chain
 from worldloop.envs.tools.faults import Listing, faults_shown, is_fault_instruction
 from worldloop.records.values import find
 from worldloop.runs.report.diffs import matching_lines
+from worldloop.worldmodel.changes import changed_lines_f1
 from worldloop.worldmodel.domains import as_json, leaves, strings_in
-from worldloop.worldmodel.prompting import INSTRUCTION_TITLE, Question
+from worldloop.worldmodel.prompting import INSTRUCTION_TITLE, Question, split_outcome
 
 _METADATA = re.compile(
     r"(?P<uuid>\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b)"
@@ -62,7 +63,17 @@ def measure(question: Question, prediction: str) -> dict[str, float]:
         **verify(question, prediction),
         **output_scores(question, "exact", same(output, question.output)),
         **({} if question.output.strip() else {"silent_exact": found.exact}),
+        **(_change_scores(question, prediction) if question.domain.screen else {}),
     }
+
+
+def _change_scores(question: Question, prediction: str) -> dict[str, float]:
+    """Saying that nothing changes is exact on some turns, and scores 0 on the changed lines of all the others."""
+    (said, _), (truth, _) = split_outcome(prediction), split_outcome(question.truth)
+    changed = changed_lines_f1(question.before, said, truth)
+    return {"unchanged_baseline": float(same(question.before, truth))} | (
+        {} if changed is None else {"changed_lines": changed}
+    )
 
 
 def output_scores(question: Question, name: str, right: bool) -> dict[str, float]:

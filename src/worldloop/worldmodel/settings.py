@@ -19,6 +19,8 @@ class Style(Section):
     """Each observation ends with its reward and status, so that a simulator can predict them. It needs a recording."""
     tags: bool = True
     """Ask for the prediction inside tags. Turn it off for a model that has had only `cpt`, which teaches none."""
+    changes: bool = False
+    """In the domains with a screen, the model writes only the lines that change, and the screen is rebuilt."""
     grounding: Whole = 0
     """Show the logged turns that bear on the call, in up to this many tokens. They come from the training split."""
 
@@ -85,7 +87,7 @@ class SimulatorSettings(Section):
     faults: dict[str, Any] | None = None
     """[Perturbations](control.md) at set rates, which become turns' instructions. Even `{}` adds `next_page`."""
     style: Style | None = None
-    """`history`, `outcomes` and `tags`, as the world model was trained. By default its run's, if it has one."""
+    """`history`, `outcomes`, `changes` and `tags`, as it was trained. By default its run's, if it has one."""
     max_steps: Count | None = None
     """Actions after which the episode ends. By default the real environment's own limits apply, or else 10."""
     temperature: Weight = 0.6

@@ -143,7 +143,7 @@ class Simulation:
     def _call_in(self, action: str) -> ToolCall | None:
         """Returns the action's tool call. One that breaks its schema is refused, so that nonsense cannot win."""
         tools, domain = self.trajectory.tools, self.trajectory.domain
-        if not tools or domain in ("terminal", "text"):
+        if not tools or domain in ("terminal", "text") or DOMAINS[domain].is_own(action):
             return None
         is_call = self.start.strategy == "tool_call" or domain != "swe" or from_action(action).name
         return read_tool_call(action, tools) if is_call else None
@@ -157,7 +157,7 @@ class Simulation:
             raise ModelError(
                 f"the world model's prediction was truncated at {sampling.max_tokens} tokens; raise max_tokens"
             )
-        _, prediction, _ = read_prediction(reply.whole)
+        prediction = question.rebuilt(read_prediction(reply.whole)[1])
         turn = read_outcome(asked.action, prediction) if world.style.outcomes else Transition(asked.action, prediction)
         if turn is None:
             raise ModelError(f"the world model's prediction has no outcome: {prediction[-80:]!r}")
@@ -197,7 +197,7 @@ class Simulator(Env):
 
     async def step(self, action: str, instruction: str = "") -> Step:
         simulation, formatted = self.simulation, DOMAINS[self.domain].format_action(action)
-        finishing, measures = finishes(formatted), {}
+        finishing, measures = finishes(formatted) or DOMAINS[self.domain].ends(formatted), {}
         try:
             unasked = finishing and not self.world.style.outcomes
             turn = simulation.add(Transition(formatted, "")) if unasked else await simulation.play(action, instruction)

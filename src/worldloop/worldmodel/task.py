@@ -66,7 +66,7 @@ class NextObservation(_OnCorpus):
 
     async def step(self, action: str) -> Step:
         """Rewards 0.9 of the rubric or the judge-free score, and 0.1 of the verifiers, all from 0 to 1."""
-        question = self.question
+        question, action = self.question, self.question.rebuilt(action)
         measures = measure(question, action)
         if self.settings.baselines and self.trajectory.own_split != "train":
             copied = self.corpus.nearest.output_for(question.actions[-1])
@@ -81,7 +81,7 @@ class NextObservation(_OnCorpus):
         return Step(Observation(question.truth), reward, terminated=True, success=exact, measures=measures)
 
     def expert(self) -> str:
-        return self.question.truth
+        return self.question.target
 
     def explain(self) -> str | None:
         question = self.question
@@ -120,7 +120,7 @@ class Replay(_OnCorpus):
         return Step(Observation(self.question.current_prompt), masked=masked, measures={"masked": masked})
 
     def expert(self) -> str:
-        return observation_message(self.question.truth)
+        return observation_message(self.question.target)
 
 
 def _open_corpus(options: Mapping[str, Any], folder: Path | None, *, whole: bool) -> Corpus:

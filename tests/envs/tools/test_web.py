@@ -154,3 +154,11 @@ def test_an_origin_is_exactly_one_origin(origin):
 
 def test_a_recording_spells_calls_as_the_web_domain_does():
     assert DOMAINS["web"].format_action(call("fill", text='a "b"', id=4)) == 'fill(4, "a \\"b\\"")'
+
+
+def test_a_click_on_a_point_follows_the_link_that_is_there(tmp_path):
+    link = '<a href="/next" style="position: fixed; left: 200px; top: 100px; padding: 20px">Next</a>'
+    with site({"/": link, "/next": "<title>Second</title>"}) as (origin, _):
+        options = {"origins": [origin], "tasks": jsonl(tmp_path / "t.jsonl", {"request": "Go."}), "points": True}
+        outside, beside, on = texts("web", ["click_at(640, 1)", "click_at(9, 9)", "click_at(220, 120)"], **options)
+    assert outside.startswith("Error: x and y") and "Second" not in beside and "Title: Second" in on

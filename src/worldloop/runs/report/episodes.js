@@ -1,14 +1,21 @@
 const STATEMENTS = { observation: "state", prediction: "prediction" };
 const FIELD_ORDER = ["think", "observation", "reasoning", "prediction", "answer"];
 
-const observationView = (parts) =>
-  html(
-    "div",
-    {},
-    parts.map((part) =>
-      "png" in part ? html("img", { src: `data:image/png;base64,${part.png}`, alt: "observation" }) : pre(part.text),
-    ),
-  );
+const imageOf = (part) => html("img", { src: `data:image/png;base64,${part.png}`, alt: "observation" });
+
+// Points are in the pixels of the image as the environment gave it, which is `size`. A stored image may be smaller.
+function clickedImage(part, clicks) {
+  const [width, height] = part.size;
+  const mark = ([x, y]) =>
+    html("span", { class: "click", title: `${x}, ${y}`, style: `left: ${(100 * x) / width}%; top: ${(100 * y) / height}%` });
+  return html("div", { class: "screen" }, imageOf(part), clicks.filter(([x, y]) => x >= 0 && y >= 0 && x < width && y < height).map(mark));
+}
+
+function observationView(parts, clicks) {
+  const last = clicks && parts.findLast((part) => "png" in part);
+  const view = (part) => (part === last ? clickedImage(part, clicks) : "png" in part ? imageOf(part) : pre(part.text));
+  return html("div", {}, parts.map(view));
+}
 
 // A statement is green only if it has the full score and nothing in it differs from the truth.
 function beliefRow(turn, field) {
@@ -59,7 +66,7 @@ function turnView(turn, index, scale, question) {
   return html(
     "div",
     { class: "card turn" },
-    observationView(turn.observation),
+    observationView(turn.observation, turn.clicks),
     html(
       "div",
       {},
@@ -105,7 +112,7 @@ const episodeView = (episode, scale) => [
   html(
     "div",
     { class: "card turn" },
-    observationView(episode.last_observation),
+    observationView(episode.last_observation, episode.turns[0]?.clicks && []),
     html(
       "div",
       {},

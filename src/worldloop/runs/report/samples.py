@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from worldloop.reasoning.screen_actions import points_in
 from worldloop.runs.comparison import Row
 from worldloop.runs.files import read_lines
 from worldloop.runs.folder import RunFolder
@@ -34,6 +35,8 @@ def _annotated(episode: Row) -> Row:
     for turn in episode["turns"]:
         if episode.get("strategy") == "next_observation" and turn["results"]:
             turn["diff"] = with_marks(diff(turn["fields"].get("answer", ""), turn["results"][0]["text"]))
+        if episode.get("domain") in ("os", "android", "web"):
+            turn["clicks"] = [point for action in turn["actions"] for point in points_in(action)]
         turn["beliefs"] = {
             field: marked_belief(
                 turn["fields"].get(field, ""), turn[truth] or "", turn["accuracy"][name], episode.get("synonyms", {})

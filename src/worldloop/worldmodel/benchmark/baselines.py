@@ -5,23 +5,31 @@ from dataclasses import dataclass
 from typing import Self
 
 from worldloop.reasoning.tool_calls import from_action
+from worldloop.worldmodel.changes import apply_changes, changed_lines_f1, write_changes
 from worldloop.worldmodel.corpus import NearestTurn
+from worldloop.worldmodel.domains import DOMAINS
 from worldloop.worldmodel.grounding import LoggedTurns
 from worldloop.worldmodel.scoring import same
-from worldloop.worldmodel.trajectory import Trajectory
+from worldloop.worldmodel.trajectory import Trajectory, Transition
 
 
 @dataclass(frozen=True)
 class Baselines:
     logs: LoggedTurns
     nearest: NearestTurn
+    nearest_change: NearestTurn
 
     @classmethod
     def of(cls, training: Sequence[Trajectory]) -> Self:
         turns = ((turn.action, turn.observation) for one in training for turn in one.turns)
-        return cls(LoggedTurns.of(training), NearestTurn(turns))
+        changes = (
+            (f"{before}\n{turn.action}", write_changes(before, turn.observation))
+            for one in training
+            for before, turn in _screens(one)
+        )
+        return cls(LoggedTurns.of(training), NearestTurn(turns), NearestTurn(changes))
 
-    def figures(self, trajectory: Trajectory, index: int) -> dict[str, bool]:
+    def figures(self, trajectory: Trajectory, index: int) -> dict[str, bool | float]:
         """Whether the turn's call is in the logs and is replayed, and whether each baseline is exactly right."""
         turn = trajectory.turns[index]
         replayed = self.logs.replay(trajectory.up_to(index), turn.action)
@@ -30,10 +38,25 @@ class Baselines:
             "replayed": replayed is not None,
             "replay_exact": replayed is not None and same(replayed.observation, turn.observation),
             "nearest_exact": same(self.nearest.output_for(turn.action), turn.observation),
-        }
+        } | self._changes(trajectory, index)
+
+    def _changes(self, trajectory: Trajectory, index: int) -> dict[str, float]:
+        """Scores the changes of the training turn with the most similar screen and action, made to this screen."""
+        for before, turn in _screens(trajectory)[index : index + 1]:
+            copied = apply_changes(before, self.nearest_change.output_for(f"{before}\n{turn.action}"))
+            if (score := changed_lines_f1(before, copied, turn.observation)) is not None:
+                return {"nearest_turn_changed_lines": score}
+        return {}
 
 
-def baseline_measures(figures: Mapping[str, bool], exact: float) -> dict[str, float]:
+def _screens(trajectory: Trajectory) -> list[tuple[str, Transition]]:
+    """Each turn with the screen before it, or none in a domain that has no screen."""
+    turns = trajectory.turns if DOMAINS[trajectory.domain].screen else ()
+    earlier = [trajectory.initial_state, *(turn.observation for turn in turns)]
+    return [(turn.state or before, turn) for before, turn in zip(earlier, turns, strict=False)]
+
+
+def baseline_measures(figures: Mapping[str, float], exact: float) -> dict[str, float]:
     """A row's measures, given whether the world model was right. A simulator asks it only what it cannot replay."""
     return {
         "logged_call_exact" if figures.get("logged") else "new_call_exact": exact,
@@ -41,6 +64,7 @@ def baseline_measures(figures: Mapping[str, bool], exact: float) -> dict[str, fl
         "replay_baseline": float(figures.get("replay_exact", False)),
         "nearest_turn_baseline": float(figures.get("nearest_exact", False)),
         "simulator_exact": float(figures.get("replay_exact", False)) if figures.get("replayed") else exact,
+        **{name: figures[name] for name in figures.keys() & {"nearest_turn_changed_lines"}},
     }
 
 

@@ -62,6 +62,8 @@ class BenchSettings(Section):
     """Also feed the model its own predictions, to this depth."""
     grounding: Whole | None = None
     """Show it the logged turns that bear on each call, in this many tokens. By default as in its run, or else none."""
+    changes: bool | None = None
+    """Ask for only the lines of a screen that change. By default as in its run, or else not."""
     replay: bool = False
     """In the drift, replay what the logs answer, as a simulator does."""
 
@@ -85,7 +87,7 @@ def bench(
     """
     model, run = settings.model, RunFolder(Path(out))
     style = trained_style(model) if model else Style()
-    style = style if settings.grounding is None else style.model_copy(update={"grounding": settings.grounding})
+    style = style.model_copy(update=settings.model_dump(include={"grounding", "changes"}, exclude_none=True))
     benchmark = _limited(read_benchmark([Path(path) for path in data], style, settings.turns), settings.limit)
     predicted = all("gen" in row.record for row in benchmark.rows)
     if not model and (settings.drift or (not predicted and (settings.judge or not benchmark.trajectories))):

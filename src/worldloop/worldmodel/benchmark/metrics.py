@@ -49,7 +49,8 @@ class Scored:
 def row_measures(question: Question, prediction: str | None) -> dict[str, float]:
     """Returns a row's judge-free scores. With no prediction they are all 0, even where the truth is empty."""
     measures = measure(question, prediction or "")
-    return dict.fromkeys(measures, 0.0) if prediction is None else measures
+    failed = {name: 0.0 for name in measures if not name.endswith("_baseline")}
+    return measures | failed if prediction is None else measures
 
 
 def scored(row: Row) -> Scored:

@@ -1,14 +1,14 @@
 """Asks a world model for its predictions, through the rollout loop."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 from worldloop.envs.base import Env, EnvSpec
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Task
 from worldloop.episode import Episode, Observation, Step, derive_seed
 from worldloop.models.base import Model
-from worldloop.reasoning.strategies import read_prediction
+from worldloop.reasoning.strategies import read_prediction, write_prediction
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play
 from worldloop.runs.result_cache import CachedResults, key_of
@@ -27,6 +27,13 @@ class Answer:
     @property
     def prediction(self) -> str | None:
         return read_prediction(self.text)[1] if self.text.strip() else None
+
+    def rebuilt(self, question: Question) -> "Answer":
+        """With the whole screen in place of its changes, which is what judges and the official script read."""
+        if not (question.changes and self.text.strip()):
+            return self
+        reasoning, prediction, _ = read_prediction(self.text)
+        return replace(self, text=write_prediction(question.rebuilt(prediction), reasoning))
 
 
 class PredictionEnv(Env):
@@ -83,4 +90,5 @@ class Predictor:
         with activity(self.watcher, title, len(questions), len(questions) - len(new)):
             async with EnvPool() as pool:
                 await play(model, tasks, self.agent, pool, on_episode=keep)
-        return [failed.get(key) or Answer(*self.progress.get(key)) for key in keys]
+        answers = [failed.get(key) or Answer(*self.progress.get(key)) for key in keys]
+        return [answer.rebuilt(question) for answer, question in zip(answers, questions, strict=True)]

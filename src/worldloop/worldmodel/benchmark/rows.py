@@ -34,9 +34,10 @@ class _Fields(BaseModel):
     current_prompt: str = ""
     turn_idx: int = Field(1, ge=1)
     logged_turns: list[tuple[str, str]] = []
+    changes: bool = False
     gen: str | None = None
     failed: float | None = None
-    baselines: dict[str, bool] | None = None
+    baselines: dict[str, bool | float] | None = None
     total_score: float | None = Field(None, ge=0, le=5)
 
 
@@ -114,6 +115,7 @@ def read_row(record: Any, where: str) -> Row:
         without_label(responses[turn - 1]),
         messages[-1].instruction,
         tuple(row.logged_turns),
+        row.changes,
     )
     return Row(question, record)
 
@@ -157,7 +159,8 @@ def _rows_of(trajectory: Trajectory, style: Style, most: int, baselines: Baselin
             "trajectory_turn": index + 1,  # which turn_idx is not, when the history is truncated
             "baselines": baselines.figures(trajectory, index),
         }
-        yield Row(question, record | ({"logged_turns": question.examples} if question.examples else {}))
+        optional = {"logged_turns": question.examples, "changes": question.changes}
+        yield Row(question, record | {name: value for name, value in optional.items() if value})
 
 
 def _files_at(path: Path) -> list[Path]:

@@ -277,7 +277,8 @@ class Tab:
             await self._windows.close_new()  # those that opened between two actions
             await self._perform(call.name, **call.arguments)
             await self._page.wait_for_load_state()
-            await (self._windows.follow_new() if "id" in call.arguments else self._windows.close_new())
+            is_aimed = "id" in call.arguments or call.name == "click_at"
+            await (self._windows.follow_new() if is_aimed else self._windows.close_new())
         except self._error as error:
             if await self._windows.leave_if_closed(error):
                 return
@@ -328,6 +329,11 @@ class Tab:
                 await page.go_back()
             elif not await self._windows.leave():
                 raise Refused("there is no earlier page")
+        elif tool == "click_at":
+            if not all(0 <= given[axis] < page.viewport_size[side] for axis, side in (("x", "width"), ("y", "height"))):
+                raise Refused("x and y must be a point of the screenshot")
+            await page.mouse.click(given["x"], given["y"])
+            await page.wait_for_timeout(100)  # Unlike an element's click, this does not wait for a navigation to begin.
         elif tool == "scroll":
             await page.evaluate("([x, y]) => window.scrollBy(x, y)", [given["x"], given["y"]])
         else:

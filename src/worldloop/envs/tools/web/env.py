@@ -13,7 +13,7 @@ from worldloop.envs.tools.calls import Refused, ToolCall, respond_with, tools_na
 from worldloop.envs.tools.tasks import read_tasks, splits_of
 from worldloop.envs.tools.web.browser import Tab, open_browser, origin_of
 from worldloop.envs.tools.web.shop import HOME, Shop, WebTask
-from worldloop.episode import Observation, Step
+from worldloop.episode import Observation, Screenshot, Step
 from worldloop.errors import EnvError, UsageError
 from worldloop.text import prompt
 
@@ -32,6 +32,7 @@ class Options:
     height: int = 480
     step_seconds: float = 10.0
     browser: str | None = None
+    points: bool = False
 
     def __post_init__(self) -> None:
         require_choice("view", self.view, ("tree", "screenshot", "both"))
@@ -81,6 +82,9 @@ class Web(ToolEnv):
         # Episodes on an external site may share its state.
         self.most_instances = options.tabs or (1 if options.origins else 4)
         self._tab: Tab | None = None
+        if options.points:
+            self.tools = [*self.tools, *tools_named("web_points")]
+            self.instructions += " " + prompt("envs", "web_points")
 
     async def reset(self, seed: int) -> Observation:
         await self.close()
@@ -141,7 +145,7 @@ class Web(ToolEnv):
     async def _seen(self, page: str) -> Observation:
         view = self.options.view
         text = page[: page.index("\n", page.index("\nTitle: ") + 1)] if view == "screenshot" else page
-        return Observation(text, *([] if view == "tree" else [await self.tab.screenshot()]))
+        return Observation(text, *([] if view == "tree" else [Screenshot.of(await self.tab.screenshot())]))
 
     def _with_id(self, call: ToolCall) -> ToolCall:
         """Returns the call with an element's number in place of its role and name, if the page has that element."""

@@ -1,0 +1,1 @@
+"""An Android device or emulator, over adb."""

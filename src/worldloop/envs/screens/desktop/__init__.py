@@ -1,0 +1,1 @@
+"""An X desktop with real applications, in the sandbox."""

@@ -1,0 +1,32 @@
+import pytest
+
+from tests.envs.tools.playing import played
+from worldloop import evaluate
+
+pytestmark = pytest.mark.needs("chromium")
+
+
+def test_the_expert_does_held_out_pages_of_several_tasks():
+    result = evaluate("miniwob", "expert", options={"tabs": 1}, episodes=6, controls=False)
+    assert [episode.success for episode in result.episodes] == [True] * 6
+    assert {episode.turns[0].observation.images[0].size for episode in result.episodes} == {(160, 210)}
+
+
+def test_there_is_no_time_limit_and_no_parsed_goal(monkeypatch):
+    # With the package's own environment, seed 1 of enter-text has this request.
+    actions = ["time.sleep(5)", "time.sleep(5)", "WAIT", "pyautogui.click(20, 64)", "pyautogui.write('Jerald')"]
+    first, steps = played(
+        "miniwob", [*actions, "pyautogui.press(['tab', 'enter'])"], 1, tasks="enter-text", view="tree"
+    )
+    assert first.parts[0] == 'Enter "Jerald" into the text field and press Submit.'
+    assert "input_text\tJerald\t" in steps[-2].observation.text
+    assert [(step.reward, step.terminated) for step in steps] == [(0, False)] * 5 + [(1, True)]
+    first, _ = played("miniwob", [], tasks="email-inbox-nl-turk", view="tree")
+    assert isinstance(first.parts[0], str) and "fields" not in first.text
+
+
+def test_a_wrong_click_ends_the_episode_with_nothing():
+    _, (outside, wrong) = played(
+        "miniwob", ["pyautogui.click(200, 9)", "pyautogui.click(88, 132)"], tasks="click-test-2"
+    )
+    assert not outside.valid and wrong.terminated and wrong.reward == 0
