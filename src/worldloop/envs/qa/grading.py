@@ -24,10 +24,18 @@ from worldloop.envs.qa.extract_answer import (
     typeset,
 )
 from worldloop.envs.qa.maths import MAX_FORMULA, Maths
+from worldloop.envs.qa.partial_credit import (
+    read_spans,
+    relative_error,
+    spoken_words,
+    temporal_iou,
+    word_error_rate,
+    written_spans,
+)
 from worldloop.envs.qa.regions import Box, inside, overlap, read_action, read_boxes, read_point, without_boxes
 
 LETTERS = string.ascii_uppercase
-CHECKS = ("text", "choice", "number", "math", "set", "overlap", "point", "none")
+CHECKS = ("text", "choice", "number", "math", "set", "overlap", "point", "none", "spans", "transcript", "estimate")
 GOOD_OVERLAP = 0.5
 
 _LABEL = re.compile(r"(?:(?i:(?:the )?(?:option|choice)) )?[(\[]? ?([A-Za-z])\b(?: ?[)\]])?(?P<stop>[.:](?!\w))?")
@@ -103,6 +111,8 @@ async def grade(key: AnswerKey, reply: str, tolerance: float = EXACT, maths: Mat
         point, action = read_point(span.text), key.action and read_action(span.text)
         hit = point is not None and action == key.action and any(inside(point, box) for box in key.boxes)
         return Grade({"point": float(hit)}, point and "{}({:g}, {:g})".format(action or "", *point))
+    if key.check in ("spans", "transcript", "estimate"):
+        return _partial_credit(key, span.text, tolerance)
     scores, text, line = {}, span.text, span.line
     if "overlap" in _families(key):
         boxes = read_boxes(text)
@@ -122,7 +132,22 @@ async def grade(key: AnswerKey, reply: str, tolerance: float = EXACT, maths: Mat
     return Grade(scores | {"accuracy": float(right)}, reading)
 
 
+def _partial_credit(key: AnswerKey, answer: str, tolerance: float) -> Grade:
+    (family,), truth, score, reading = _families(key), key.answers[0], 0.0, None
+    if key.check == "spans" and (spans := read_spans(answer)) and not retracts(answer):
+        score, reading = temporal_iou(spans, read_spans(truth)), written_spans(spans)
+    elif key.check == "transcript" and (words := spoken_words(answer)):
+        score, reading = 1 - word_error_rate(words, spoken_words(truth)), " ".join(words)
+    elif key.check == "estimate" and (number := read_number(answer)) and (true := read_number(truth)):
+        errors = [relative_error(number.value, true.value * scale) for scale in number.unit.scales(true.unit)]
+        score = 1.0 if number.matches(true, tolerance) else 1 - min(errors, default=1.0)
+        reading = answer if abs(number.value) >= 1e300 else f"{float(number.value):.15g}"
+    return Grade({family: score}, reading)
+
+
 def _families(key: AnswerKey) -> list[str]:
+    if key.check == "spans":
+        return ["overlap"]
     if key.check in ("point", "overlap"):
         return [key.check]
     return ["overlap"] * bool(key.boxes) + ["set" if key.check == "set" else "accuracy"]

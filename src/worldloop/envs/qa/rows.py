@@ -27,6 +27,7 @@ from worldloop.envs.qa.grading import (
 )
 from worldloop.envs.qa.images import ANIMATED, content_of, open_image, source_of
 from worldloop.envs.qa.options import ROW_CHECKS, Options
+from worldloop.envs.qa.partial_credit import MAX_WORDS, read_spans, spoken_words, written_spans
 from worldloop.envs.qa.regions import Box, area, read_action, read_boxes
 from worldloop.envs.qa.sources import Row
 from worldloop.envs.tasks import Split, split_named
@@ -186,6 +187,8 @@ class _KeyReader:
             return AnswerKey("none", [text_of(answer)] * bool(text_of(answer)), choices)
         if _SPREADSHEET_ERROR.fullmatch(text_of(answer)):
             raise Unusable("a spreadsheet's error for an answer", text_of(answer))
+        if check in ("spans", "transcript", "estimate"):
+            return AnswerKey(check, [_partly_credited(check, text_of(answer))])
         if check in ("overlap", "point") or (check == "auto" and text_of(boxes) and not text_of(answer)):
             cell = boxes if text_of(boxes) else answer
             if check == "overlap" or (check == "auto" and not action):
@@ -268,6 +271,18 @@ class _KeyReader:
             hint = "; if they are [x, y, width, height], set box_format to xywh"
             raise Unusable("boxes that are not [left, top, right, bottom]", text[:40] + hint)
         return boxes
+
+
+def _partly_credited(check: str, answer: str) -> str:
+    if check == "spans":
+        if not (spans := read_spans(answer)):
+            raise Unusable("an answer that is not pairs of a start and a later end", answer[:40])
+        return written_spans(spans)
+    if check == "transcript" and not 0 < len(spoken_words(answer)) <= MAX_WORDS:
+        raise Unusable(f"a transcript that does not have from 1 to {MAX_WORDS:,} words", answer[:40])
+    if check == "estimate" and not read_number(answer):
+        raise Unusable("an answer that is not a number", answer[:40])
+    return " ".join(answer.split())
 
 
 def _answers(cells: Sequence[Any], look_inside: bool) -> list[str]:
