@@ -32,7 +32,10 @@ SLOW = (
     "tests/sweeps/test_sweeps.py",
     *(f"tests/test_{name}.py" for name in ("benchmarks", "evaluation", "gpu_check", "structure")),
     "tests/training/distributed/",
-    *(f"tests/training/test_{name}.py" for name in ("loop", "resume", "techniques", "world_model")),
+    *(
+        f"tests/training/test_{name}.py"
+        for name in ("distillation", "loop", "replay_and_noise", "resume", "techniques", "world_model")
+    ),
     "tests/worldmodel/test_serving.py",
 )
 

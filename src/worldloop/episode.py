@@ -397,6 +397,7 @@ class Episode:
         group: Episodes of one group have the same task, and are compared with each other.
         instructions: The system prompt. `rules` are the environment's own part of it.
         lookahead: The context after a truncation, for the critic to value.
+        noised: It was sampled on noised images, and its contexts now have the clean ones.
 
     Example:
         def brevity(episode: Episode) -> float:
@@ -425,6 +426,7 @@ class Episode:
     reference: Reference | None = None
     max_turns: int = 1
     chat: Chat | None = None
+    noised: bool = False
 
     @property
     def reward(self) -> float:

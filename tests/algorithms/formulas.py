@@ -117,6 +117,12 @@ def dapo(plays):
     return -mean(flat(surrogates(plays, on_every_token(plays, standardised), high=0.28)))
 
 
+def cispo(plays):
+    advantages = flat(on_every_token(plays, standardised))
+    tokens = [token for play in plays for token in play.tokens]
+    return -mean([min((t.new.detach() - t.old).exp(), 5) * a * t.new for t, a in zip(tokens, advantages, strict=True)])
+
+
 def gspo(plays):
     ratios = [mean([token.new - token.old for token in play.tokens]).exp() for play in plays]
     advantages = on_every_token(plays, standardised)

@@ -66,7 +66,8 @@ def test_list_names_everything_and_prints_a_recipe(cli):
     ]
     assert list(listed["environments"]) == [
         *("frozenlake", "sokoban", "navigation", "manipulation", "svg"),
-        *("dataset", "chats", "program", "shapes", "terminal", "mcp", "swe", "search", "web", "perturbed"),
+        *("dataset", "chats", "program", "shapes", "terminal", "mcp", "swe", "search", "web"),
+        *("desktop", "android", "miniwob", "perturbed"),
         *("simulated_user", "logs", "next_observation", "simulator"),
     ]
     assert {"grpo", "gspo"} <= listed["algorithms"].keys()

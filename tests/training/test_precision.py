@@ -37,7 +37,7 @@ def test_nothing_is_clipped_on_a_first_update_in_bfloat16(coarse, name, context)
     with net.using(net.snapshot()):
         without_the_mend = trainer.backward(replace(batch, old_logprobs=batch.sampled_logprobs), 128)[0]
         metrics = trainer.update(batch, 10)
-    assert without_the_mend["clip_fraction"] > 0
+    assert without_the_mend["update_kl" if name == "cispo" else "clip_fraction"] > 0  # CISPO's cap is 5.
     assert metrics["clip_fraction"] == metrics["update_kl"] == 0 and metrics["grad_norm"] > 0
 
 

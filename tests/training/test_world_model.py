@@ -145,7 +145,7 @@ def test_shares_part_the_tasks_of_any_environment():
         ({"kind": "sft"}, {"data": "recipe.yaml"}, "wm import"),
         ({"kind": "sft"}, {"data": None}, "data=FILE.jsonl"),
         ({"kind": "sft"}, {"outcomes": True}, "does not say how each turn ended"),
-        ({"kind": "rl", "teacher": "self"}, {}, "an rl stage takes no teacher"),
+        ({"kind": "cpt", "teacher": "self"}, {}, "a cpt stage takes no teacher"),
     ],
 )
 def test_mistakes_are_named_before_a_folder_is_made(recipe, tmp_path, stage, options, message):

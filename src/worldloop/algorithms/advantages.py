@@ -301,6 +301,7 @@ _BUILT_IN: dict[str, Estimator] = {
     **{name: _by_episode(compare) for name, compare in BY_EPISODE.items()},
     "gigpo": _gigpo,
     "reward_to_go": _reward_to_go,
+    "none": _by_episode(lambda totals, _: torch.zeros_like(totals)),
     "masked_gae": _masked_gae,
     "turn_gae": _turn_gae,
     "bi_level_gae": _bi_level_gae,

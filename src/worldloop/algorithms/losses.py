@@ -56,6 +56,13 @@ def clipped_policy_loss(
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip_low, 1 + clip_high) * advantages)
 
 
+def cispo_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, *, clip_low: float, clip_high: float
+) -> Tensor:
+    """CISPO's -sg(clip(u, 1 - clip_low, 1 + clip_high)) A log pi. Unlike in PPO, a clipped token keeps a gradient."""
+    return -torch.exp(logprobs.detach() - old_logprobs).clamp(1 - clip_low, 1 + clip_high) * advantages * logprobs
+
+
 def shared_log_ratios(log_ratios: Tensor, units: Tensor) -> Tensor:
     """The log of GSPO's ratio: each token gets the mean over the tokens that have its number in `units`."""
     _, members, sizes = units.unique(return_inverse=True, return_counts=True)

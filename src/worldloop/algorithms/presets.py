@@ -32,6 +32,10 @@ PRESETS: Mapping[str, Preset] = {
         "GRPO with one clipped ratio for each episode",
         {**_GRPO, "ratio": "episode", "clip_low": 3e-4, "clip_high": 4e-4},
     ),
+    "cispo": Preset(
+        "GRPO that caps each token's importance weight, and drops no token's gradient",
+        {**_GRPO, "surrogate": "cispo", "clip_low": 1.0, "clip_high": 4.0, "average": "token"},
+    ),
     "gigpo": Preset("GRPO plus a comparison of turns that start from one state", {**_GRPO, "advantage": "gigpo"}),
     "ppo": Preset("PPO with masked token GAE", {"advantage": "masked_gae"}),
     "turn_ppo": Preset("PPO with Turn GAE", {"advantage": "turn_gae", "turn_value": "first"}),

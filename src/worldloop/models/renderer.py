@@ -147,7 +147,7 @@ class ChatRenderer:
         if images and not self.sees:
             raise PromptError("the chat has images, and this model reads only text")
         self._chat_text(messages, tools, False)  # If the template refuses any message, no reply is learned.
-        spans = tuple(ImageSpan(image, image_digest(image), self._length_of(image)) for image in images)
+        spans = tuple(ImageSpan(image, image_digest(image), self.length_of(image)) for image in images)
         context, earlier = Tokens(()), tuple[int, ...]()
         for at in chat.replies:
             opening = self._chat_text(messages[:at], tools, True)
@@ -311,7 +311,7 @@ class ChatRenderer:
             ids = self._ids_of(self._text(messages, tools, after), images)
             with suppress(ValueError):  # It is longer than the whole cache.
                 self._encoded[key] = ids
-        return Tokens(ids, tuple(ImageSpan(image, image_digest(image), self._length_of(image)) for image in images))
+        return Tokens(ids, tuple(ImageSpan(image, image_digest(image), self.length_of(image)) for image in images))
 
     def _ids_of(self, text: str, images: Sequence[Image.Image] = ()) -> tuple[int, ...]:
         if images:
@@ -334,7 +334,7 @@ class ChatRenderer:
             return native.after(self._escape_calls(after.calls), messages, tools)
         return self._render([*_EXCHANGE, *messages]).partition(_SENTINEL)[2]
 
-    def _length_of(self, image: Image.Image) -> int:
+    def length_of(self, image: Image.Image) -> int:
         if image.size not in self._image_lengths:
             self._image_lengths[image.size] = int((self.process_images([[image]])["input_ids"] == self.image_id).sum())
         return self._image_lengths[image.size]

@@ -11,7 +11,7 @@ from worldloop.recipes.sections import Count, Named, Positive, Share, Weight, Wh
 
 GROUP_BASED = ("group", "centred", "leave_one_out", "gigpo")
 VALUE_BASED = ("masked_gae", "turn_gae", "bi_level_gae")
-ESTIMATORS = (*GROUP_BASED, "reward_to_go", *VALUE_BASED)
+ESTIMATORS = (*GROUP_BASED, "reward_to_go", "none", *VALUE_BASED)
 FILTERS = ("spread", "variance", "hard")
 
 
@@ -42,6 +42,8 @@ class AlgorithmSettings(Named):
     """Standardise advantages over the step's reply tokens."""
     ratio: Literal["token", "turn", "episode"] = "token"
     """One ratio for each `token`, or the geometric mean of those of a `turn` or an `episode`."""
+    surrogate: Literal["ppo", "cispo"] = "ppo"
+    """Clip the objective, as `ppo` does, or clip the ratio and hold it constant, as `cispo` does."""
     clip_low: Share = 0.2
     """The ratio is clipped below at 1 - `clip_low`."""
     clip_high: Weight = 0.2
@@ -60,6 +62,16 @@ class AlgorithmSettings(Named):
     """The share of the summed variance that the `variance` filter keeps."""
     retries: Whole = aliased("retries", 0)
     """The most further draws of tasks in a step, to replace groups that were filtered out."""
+    replay: Whole = 0
+    """Keep this many of the latest episodes that had an advantage, to take the place of those that have none."""
+    replay_alpha: Weight = 1.0
+    """They are drawn in proportion to their mean absolute advantage, to this power."""
+    noise: Annotated[int, Field(ge=0, lt=1000)] = 0
+    """Sample half of each group on images with this many steps of diffusion noise, such as 500."""
+    noise_slope: Weight = 30.0
+    """How fast that noise falls. With 0, it stays at half."""
+    noise_midpoint: Whole = 40
+    """The stage's step at which it has fallen to half."""
     nll: Weight = 0.0
     """Weight of the negative log-likelihood of successful episodes."""
     entropy: Weight = 0.0
@@ -98,6 +110,8 @@ class AlgorithmSettings(Named):
         _check_part("estimator", self.advantage, ESTIMATORS)
         if self.filter is not None:
             _check_part("filter", self.filter, ("nonzero_std", *FILTERS))
+        if self.replay and (self.kl or self.has_critic):
+            raise ValueError("replay keeps no values and no reference; choose an algorithm with no critic or kl_coef")
         if self.kl_target and not self.kl:
             raise ValueError("kl_target adapts kl_coef, which is 0; give kl_coef a value to start from")
         if self.critic_warmup and not self.has_critic:

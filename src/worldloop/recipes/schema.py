@@ -17,7 +17,7 @@ from worldloop.recipes.sections import Count, Named, Positive, Section, Share, W
 from worldloop.recipes.sources import ModelSource, TemplateArguments
 
 NANO = "nano"
-_SFT_ONLY = ("expert_share", "state_only_share", "teacher")
+_SFT_ONLY = ("expert_share", "state_only_share")
 
 Technique = Literal[
     "kv_reuse",
@@ -201,7 +201,9 @@ class AgentSettings(Section):
 
 class TeacherSettings(ModelSource):
     threshold: float = 0.7
-    """The least reward, the environment's own, at which a task's best episode is kept."""
+    """`sft`: the least reward, the environment's own, at which a task's best episode is kept."""
+    weight: Positive = 1.0
+    """`rl`: each token's advantage gains this times the teacher's log-probability less the student's."""
 
 
 class Stage(Section):
@@ -252,7 +254,7 @@ class Stage(Section):
     state_only_share: Share = 0.0
     """`sft` only: the share of episodes that are learned only up to their first stated state, which costs far less."""
     teacher: TeacherSettings | None = None
-    """`sft` only: a model, or `self`, that plays each task `group_size` times. Its best episode is learned."""
+    """A model or `self`. `sft` learns its best episode of each task, and `rl` [distils](algorithms.md) it."""
     documents: list[str] = []
     """`cpt` only: plain text to mix in, as files or folders."""
     passages: Count = 2
@@ -279,6 +281,16 @@ class Stage(Section):
             if self.kind != kind and getattr(self, key) != Stage.model_fields[key].default:
                 article = "a" if self.kind == "cpt" else "an"
                 raise ValueError(f"{article} {self.kind} stage takes no {key}; remove it, or set kind to {kind}")
+        if self.teacher and self.kind == "cpt":
+            raise ValueError("a cpt stage takes no teacher; remove it, or set kind to sft")
+        if self.teacher and self.kind == "rl" and self.teacher.base_url:
+            raise ValueError("an rl stage's teacher must be a local model; a served one can teach an sft stage")
+        if self.algorithm and self.algorithm.advantage == "none" and not self.teacher:
+            raise ValueError("with the advantage none, only a teacher gives a gradient; name one")
+        if self.algorithm and self.algorithm.replay and self.teacher:
+            raise ValueError("with a teacher, every episode has an advantage; remove replay")
+        if self.algorithm and self.algorithm.noise and self.group_size < 2:
+            raise ValueError("noise is for half of each group; set group_size to 2 or more")
         if self.teacher and self.expert_share != 1:
             raise ValueError("a stage with a teacher has no scripted turns; remove expert_share")
         if self.algorithm and self.algorithm.compares_episodes and self.group_size < 2:

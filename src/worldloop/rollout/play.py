@@ -18,6 +18,7 @@ from worldloop.models.base import Model, Request
 from worldloop.reasoning.strategies import statement_accuracy
 from worldloop.reasoning.tool_calls import flat_tools
 from worldloop.rollout.agent import Agent, screen_size
+from worldloop.rollout.noise import EpisodeNoise
 from worldloop.rollout.programs import run_program
 from worldloop.rollout.scripted import Demonstration, Scripted
 
@@ -36,16 +37,19 @@ async def play(
     lookahead: bool = False,
     on_episode: Callable[[Episode], None] = lambda _: None,
     spare: int = 0,
+    noise: int = 0,
 ) -> list[Episode]:
     """Rolls out one episode for each task, in order. A failure of an environment or a server ends only its own.
 
-    The `spare` groups that are slowest are cancelled, and left out.
+    The `spare` groups that are slowest are cancelled, and left out. Half of each group sees images with `noise`.
     """
     slots = asyncio.Semaphore(concurrency)
 
-    async def play_one(task: Task) -> Episode:
+    async def play_one(task: Task, place: int) -> Episode:
         async with slots:
-            runner = _EpisodeRunner(actor, task, agent)
+            runner = _EpisodeRunner(
+                actor, task, agent, EpisodeNoise(noise, task.stream) if noise and place % 2 else None
+            )
             try:
                 async with pool.borrow(task.env) as handle:
                     if isinstance(handle.env, Program):
@@ -57,13 +61,14 @@ async def play(
         on_episode(episode)
         return episode
 
+    grouped = [list(enumerate(group)) for _, group in itertools.groupby(tasks, lambda task: task.group)]
     if not spare:
-        return await all_of([play_one(task) for task in tasks])
+        return await all_of([play_one(task, place) for group in grouped for place, task in group])
 
-    async def play_group(group: Sequence[Task]) -> list[Episode]:
-        return await all_of([play_one(task) for task in group])
+    async def play_group(group: Sequence[tuple[int, Task]]) -> list[Episode]:
+        return await all_of([play_one(task, place) for place, task in group])
 
-    groups = [play_group(list(group)) for _, group in itertools.groupby(tasks, lambda task: task.group)]
+    groups = [play_group(group) for group in grouped]
     # A failure is often quick, and must not take the place of a group that can be learned from.
     played = await first_of(groups, len(groups) - spare, lambda group: any(one.trainable for one in group))
     return [episode for group in played for episode in group]
@@ -99,8 +104,8 @@ async def one_by_one(actions: Sequence[str]) -> AsyncIterator[str]:
 class _EpisodeRunner:
     """Rolls out one episode."""
 
-    def __init__(self, actor: Actor, task: Task, agent: Agent) -> None:
-        self.actor, self.task, self.agent = actor, task, agent
+    def __init__(self, actor: Actor, task: Task, agent: Agent, noise: EpisodeNoise | None) -> None:
+        self.actor, self.task, self.agent, self._noise = actor, task, agent, noise
         self.turns: list[Turn] = []
         self.observation = Observation()
         self.start = Episode(task.env.label, task.seed, (), Ending.FAILED, group=task.group)
@@ -150,7 +155,8 @@ class _EpisodeRunner:
                 ending = Ending.TERMINATED if step.terminated else Ending.TRUNCATED
                 break
         trace = await self._look_ahead() if lookahead and ending is Ending.TRUNCATED else None
-        return self.episode(ending, success=success, lookahead=trace)
+        episode = self.episode(ending, success=success, lookahead=trace)
+        return self._noise.removed(episode) if self._noise else episode
 
     def episode(self, ending: Ending, **results: Any) -> Episode:
         return replace(self.start, turns=tuple(self.turns), ending=ending, last_observation=self.observation, **results)
@@ -196,6 +202,7 @@ class _EpisodeRunner:
 
     async def _ask(self, model: Model, max_tokens: int, seed: int = 0, continues: bool = False) -> Reply:
         messages = self.agent.messages(self.episode(Ending.TURN_LIMIT))
+        messages = list(map(self._noise.added, messages)) if self._noise else messages
         sampling = replace(self.agent.sampling, max_tokens=max_tokens)
         return await model.generate(
             Request(messages, sampling, seed, continues, self.task.stream, self.agent.tools(self.start))

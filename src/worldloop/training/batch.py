@@ -39,10 +39,17 @@ class Batch:
     has_return: Tensor | None = None
     importance_cap: float = IMPORTANCE_CAP
     off_policy: bool = False
+    noised: Tensor | None = None  # the tokens that were sampled on other images, and get no importance weight
+    teacher_ratios: Tensor | None = None  # log p - log q, where a teacher has scored the tokens
 
     @property
     def all_samples(self) -> list[Sample]:
         return [sample for episode in self.samples for sample in episode]
+
+    def sampler_logprobs(self, old_logprobs: Tensor, index: Tensor | slice = slice(None)) -> Tensor:
+        """What to compare pi_old with, for the tokens at `index`. For `noised` ones that is pi_old itself."""
+        sampled = self.sampled_logprobs[index]
+        return sampled if self.noised is None else old_logprobs.where(self.noised[index], sampled)
 
     def split(self, size: int | None, device: torch.device) -> list["Batch"]:
         """Mini-batches of `size` episodes."""
@@ -74,6 +81,7 @@ def samples_of(traces: Sequence[TokenTrace]) -> list[Sample]:
 def make_batch(episodes: Sequence[Episode]) -> Batch:
     traces = [traces_of(episode) for episode in episodes]
     lengths = torch.tensor([sum(len(trace.ids) for trace in episode) for episode in traces])
+    noised = [episode.noised for episode in episodes]
     return Batch(
         samples=[samples_of(episode) for episode in traces],
         episodes=torch.repeat_interleave(lengths),
@@ -81,6 +89,7 @@ def make_batch(episodes: Sequence[Episode]) -> Batch:
         sampled_logprobs=torch.tensor([value for episode in traces for trace in episode for value in trace.logprobs]),
         solved=torch.tensor([episode.success for episode in episodes]).repeat_interleave(lengths),
         max_turns=max(episode.max_turns for episode in episodes),
+        noised=torch.tensor(noised).repeat_interleave(lengths) if any(noised) else None,
     )
 
 

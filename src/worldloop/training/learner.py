@@ -251,10 +251,11 @@ class Learner:
         return losses | {"grad_norm": norms[0]}
 
     def _gap_from_sampler(self, batch: Batch, old_logprobs: Tensor) -> dict[str, float]:
+        sampled = batch.sampler_logprobs(old_logprobs)
         if batch.off_policy:
-            weights = truncated_importance_weights(old_logprobs, batch.sampled_logprobs, cap=batch.importance_cap)
+            weights = truncated_importance_weights(old_logprobs, sampled, cap=batch.importance_cap)
             return {"importance": weights.mean().item(), "effective_share": effective_sample_share(weights)}
-        gaps = (old_logprobs - batch.sampled_logprobs).abs()
+        gaps = (old_logprobs - sampled).abs()
         if parity_is_lost(gaps, self.policy.dtype):
             log.warning("the learner's log-probabilities are up to %.2g from the sampler's", gaps.max())
         return {"parity_gap": gaps.max().item(), "parity_gap_mean": gaps.mean().item()}

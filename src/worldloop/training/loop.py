@@ -45,7 +45,7 @@ async def run_stage(stage: TrainingStage, evaluator: Evaluator) -> bool:
 
     learner.begin_stage(stage.settings, stage.objective)
     if logger.step > stage.start:
-        learner.restore(logger.run.checkpoint(logger.step))
+        stage.restore(logger.run.checkpoint(logger.step))
     logger.watcher.begin(stage.settings.name, stage.settings.steps, logger.step - stage.start)
     try:
         if validation_is_due():
@@ -66,13 +66,13 @@ async def run_stage(stage: TrainingStage, evaluator: Evaluator) -> bool:
             requests, is_due = take_requests(logger.watcher), logger.step % recipe.logging.checkpoint_every == 0
             if requests or is_due or validation_is_due() or logger.step == stage.end:
                 logger.store("train", stage.examples(episodes, batch))
-                logger.save(learner)
+                logger.save(stage.save)
             if "stop" in requests and logger.step < last_step:
                 return False
         return True
     except (asyncio.CancelledError, UsageError, BudgetSpent):
         if learner.can_save and logger.step > stage.start:
-            logger.save(learner)
+            logger.save(stage.save)
         raise
     finally:
         logger.watcher.end()

@@ -6,6 +6,7 @@ import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -16,6 +17,7 @@ from worldloop.algorithms.branches import estimate_over_branches
 from worldloop.algorithms.filters import filter_of, groups_of, has_spread
 from worldloop.algorithms.losses import (
     LossInputs,
+    cispo_loss,
     clipped_policy_loss,
     custom_loss,
     kl_estimate,
@@ -23,7 +25,7 @@ from worldloop.algorithms.losses import (
     token_weights,
 )
 from worldloop.algorithms.off_policy import staleness, truncated_importance_weights
-from worldloop.episode import Episode, TokenTrace
+from worldloop.episode import Episode, TokenTrace, derive_seed
 from worldloop.models.base import Sampling
 from worldloop.models.renderer import ChatRenderer
 from worldloop.recipes.algorithm import AlgorithmSettings
@@ -35,7 +37,9 @@ from worldloop.rollout.scores import with_custom_parts
 from worldloop.runs.episodes import evenly
 from worldloop.training.batch import Batch, Loss, Objective, make_batch, samples_of, traces_of
 from worldloop.training.collector import StepEpisodes
+from worldloop.training.distillation import Teacher
 from worldloop.training.learner import Learner
+from worldloop.training.replay_buffer import ReplayBuffer
 from worldloop.training.run_logger import answer_of, most_frequent
 from worldloop.training.stage import RunContext, TrainingStage
 
@@ -54,6 +58,8 @@ class RlStage(TrainingStage):
         penalties = penalties_of(self.algorithm, self.agent.sampling.max_tokens)
         self._compute_rewards = partial(context.rewards.compute_rewards, more=penalties)
         self._compares_episodes = algorithm.compares_episodes
+        self._teacher: Teacher | None = None
+        self._replay = ReplayBuffer(algorithm.replay, algorithm.replay_alpha) if algorithm.replay else None
 
     @staticmethod
     def check(settings: Stage) -> None:
@@ -64,6 +70,8 @@ class RlStage(TrainingStage):
             log.warning("only the critic learns in stage %s; lower critic_warmup, or raise steps", settings.name)
 
     async def collect(self, step: int) -> StepEpisodes:
+        if self.settings.teacher and not self._teacher:
+            self._teacher = await Teacher.load(self.settings.teacher, self.context.learner, self.agent)
         sampling = DynamicSampling(
             self.algorithm, self.settings.tasks, self._compute_rewards, self.settings.spare_tasks
         )
@@ -77,9 +85,29 @@ class RlStage(TrainingStage):
         if not episodes.kept:
             return None
         cap, is_stale = self.context.recipe.cluster.importance_cap, staleness(episodes.kept, step) > 0
-        return assign_credit(episodes.kept, self.algorithm, self.context.learner, episodes.scale, cap, is_stale)
+        batch = assign_credit(episodes.kept, self.algorithm, self.context.learner, episodes.scale, cap, is_stale)
+        if self._replay:
+            self._before_replay = batch
+            return self._replay.fill(episodes.kept, batch, derive_seed("replay", self.context.recipe.seed, step))
+        if not (self._teacher and self.settings.teacher) or batch.advantages is None:
+            return batch
+        ratios = self._teacher.log_ratios(episodes.kept, batch)
+        return replace(
+            batch, advantages=batch.advantages - self.settings.teacher.weight * ratios, teacher_ratios=ratios
+        )
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        if self._replay:
+            self._replay.save(folder)
+
+    def restore(self, folder: Path) -> None:
+        super().restore(folder)
+        if self._replay:
+            self._replay.restore(folder)
 
     def examples(self, episodes: StepEpisodes, batch: Batch | None) -> Sequence[Episode]:
+        batch = self._before_replay if batch and self._replay else batch
         renderer, most = self.context.learner.policy.renderer, self.context.recipe.logging.sample_episodes
         return with_advantages(episodes.kept, batch, renderer, most) if batch else ()
 
@@ -174,14 +202,17 @@ class PolicyLoss(Loss):
         if self._custom:
             surrogate = self._custom(LossInputs(logprobs, old, batch.advantages[index]))
         else:
-            surrogate = clipped_policy_loss(new, old, batch.advantages[index], clip_low=low, clip_high=high)
-        importance = truncated_importance_weights(old, batch.sampled_logprobs[index], cap=batch.importance_cap)
+            formula = cispo_loss if algorithm.surrogate == "cispo" else clipped_policy_loss
+            surrogate = formula(new, old, batch.advantages[index], clip_low=low, clip_high=high)
+        importance = truncated_importance_weights(old, batch.sampler_logprobs(old, index), cap=batch.importance_cap)
         loss = self.term("policy_loss", importance * surrogate, index)
 
         ratio = (new.detach() - old).exp()
         self.term("clip_fraction", ((ratio < 1 - low) | (ratio > 1 + high)).float(), index)
         self.term("update_kl", kl_estimate(old, logprobs.detach()), index)
         loss = loss - algorithm.entropy * self.term("entropy", entropy, index)
+        if batch.teacher_ratios is not None:
+            self.term("teacher_kl", batch.teacher_ratios[index], index)
         if algorithm.nll:
             loss = loss + algorithm.nll * self.term("nll", -logprobs, index, self._solved_weights)
         if batch.reference_logprobs is not None:

@@ -17,6 +17,7 @@ from worldloop.model_loader import open_statement_judge
 from worldloop.models.policy_model import PolicyModel
 from worldloop.recipes.schema import Recipe
 from worldloop.rollout.agent import Agent
+from worldloop.rollout.noise import NoiseSchedule
 from worldloop.rollout.play import Actor, play
 from worldloop.rollout.scripted import Scripted
 from worldloop.runs.folder import RunFolder
@@ -36,6 +37,7 @@ class TaskSlice:
     step: int
     groups: range
     spare: int = 0
+    noise: NoiseSchedule | None = None
 
     def cut(self, part: slice) -> "TaskSlice":
         """Those of its groups, with their share of the `spare` ones."""
@@ -119,8 +121,9 @@ class RolloutWorker:
             concurrency=self._concurrency,
             lookahead=request.lookahead,
             on_episode=on_episode,
-            spare=request.tasks.spare if isinstance(request.tasks, TaskSlice) else 0,
         )
+        if isinstance(wanted := request.tasks, TaskSlice):
+            roll_out = partial(roll_out, spare=wanted.spare, noise=wanted.noise.at(wanted.step) if wanted.noise else 0)
         if request.actor:
             return RolloutResult(await roll_out(request.actor))
         await self.engine.wake()

@@ -4,9 +4,10 @@ import itertools
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from worldloop.algorithms.filters import groups_of, has_spread
@@ -36,7 +37,6 @@ from worldloop.runs.report import write_report
 from worldloop.runs.trackers import open_trackers
 from worldloop.runs.watcher import Watcher
 from worldloop.training.collector import StepEpisodes
-from worldloop.training.learner import Learner
 
 log = logging.getLogger(__name__)
 
@@ -268,11 +268,9 @@ class RunLogger:
         self.run.episodes.save(self.step, source, sample, self.recipe.agent.representation)
         self.run.episodes.thin(self.recipe.logging.max_episodes)
 
-    def save(self, learner: Learner) -> None:
+    def save(self, write: Callable[[Path], None]) -> None:
         if self.step not in self.run.checkpoints():
-            save_checkpoint(
-                self.run.checkpoint(self.step), learner.save, replace(self.progress, seconds=self._seconds())
-            )
+            save_checkpoint(self.run.checkpoint(self.step), write, replace(self.progress, seconds=self._seconds()))
             self.run.prune_checkpoints(self.recipe.logging.keep_checkpoints)
 
     def stop(self) -> dict[str, Any]:

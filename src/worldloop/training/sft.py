@@ -19,6 +19,7 @@ from worldloop.errors import NEW_RUN, PromptError, UsageError
 from worldloop.model_loader import open_actor
 from worldloop.models.renderer import ChatRenderer, processor_errors
 from worldloop.reasoning.strategies import STATEMENT_FIELDS
+from worldloop.reasoning.tool_calls import Tools
 from worldloop.recipes.schema import Stage
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import Actor
@@ -155,14 +156,9 @@ def rejection_sample(episodes: Sequence[Episode], threshold: float) -> list[Epis
 
 def tokenized(episode: Episode, agent: Agent, renderer: ChatRenderer, max_context: int) -> Episode:
     """Another actor's episode, with the ids that the model would have seen and written, as far as they fit."""
-    agent = agent.required_to_use(episode.strategy)
     turns: list[Turn] = []
     for turn in episode.turns:
-        if turn.call:
-            messages, tools = _retraced(turn.call, turns), turn.call.tools
-        else:
-            messages = agent.messages(replace(episode, turns=tuple(turns), last_observation=turn.observation))
-            tools = tuple(agent.tools(episode))
+        messages, tools = conversation_of(episode, turn, turns, agent)
         reply = turn.reply
         try:
             with processor_errors():
@@ -173,10 +169,19 @@ def tokenized(episode: Episode, agent: Agent, renderer: ChatRenderer, max_contex
         if len(trace.tokens) > max_context:
             episode = replace(episode, ending=Ending.CONTEXT_LIMIT)
             break
-        turns.append(_with_trace(turn, trace))
+        turns.append(with_trace(turn, trace))
     # A masked turn's ids live on in the contexts of those after it.
     masked = [any(step.masked for step in turn.results) for turn in turns]
-    return replace(episode, turns=tuple(_with_trace(t, None) if m else t for t, m in zip(turns, masked, strict=True)))
+    return replace(episode, turns=tuple(with_trace(t, None) if m else t for t, m in zip(turns, masked, strict=True)))
+
+
+def conversation_of(episode: Episode, turn: Turn, earlier: Sequence[Turn], agent: Agent) -> tuple[list[Message], Tools]:
+    """The messages and the tools that ask for a turn's reply, with the ids that the `earlier` turns have now."""
+    if turn.call:
+        return _retraced(turn.call, earlier), turn.call.tools
+    agent = agent.required_to_use(episode.strategy)
+    messages = agent.messages(replace(episode, turns=tuple(earlier), last_observation=turn.observation))
+    return messages, tuple(agent.tools(episode))
 
 
 def _retraced(call: ModelCall, turns: Sequence[Turn]) -> list[Message]:
@@ -197,8 +202,8 @@ def up_to_state(episode: Episode, renderer: ChatRenderer) -> Episode:
         return episode
     count = bisect.bisect_right(list(itertools.accumulate(map(len, pieces))), end) + 1
     start = TokenTrace(trace.context, trace.ids[:count], trace.logprobs[:count])
-    return replace(episode, turns=(_with_trace(first, start), *(_with_trace(turn, None) for turn in later)))
+    return replace(episode, turns=(with_trace(first, start), *(with_trace(turn, None) for turn in later)))
 
 
-def _with_trace(turn: Turn, trace: TokenTrace | None) -> Turn:
+def with_trace(turn: Turn, trace: TokenTrace | None) -> Turn:
     return replace(turn, reply=replace(turn.reply, trace=trace))

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from worldloop.envs.tasks import Epochs
 from worldloop.episode import Episode
 from worldloop.recipes.schema import Recipe, Stage
 from worldloop.rewards.compose import Rewards
+from worldloop.rollout.noise import NoiseSchedule
 from worldloop.rollout.play import Actor
 from worldloop.training.batch import Batch, Objective
 from worldloop.training.collector import Collector, RolloutSource, StepEpisodes
@@ -50,7 +52,10 @@ class TrainingStage(ABC):
         spare = self.settings.spare_tasks
         epochs = Epochs(self.start, self.settings.tasks + spare, resamples) if in_epochs else None
         size, part = self.settings.group_size, recipe.part_of(index)
-        tasks = partial(TaskSlice, mix, recipe.seed, size, part, epochs, spare=spare)
+        noise = None
+        if (own := self.settings.algorithm) and own.noise:
+            noise = NoiseSchedule(own.noise, own.noise_slope, own.noise_midpoint, self.start, self.settings.steps)
+        tasks = partial(TaskSlice, mix, recipe.seed, size, part, epochs, spare=spare, noise=noise)
         self.rollouts = RolloutSource(context.collector, tasks, actor, ahead, self.end)
 
     @staticmethod
@@ -70,6 +75,13 @@ class TrainingStage(ABC):
     @abstractmethod
     def make_batch(self, episodes: StepEpisodes, step: int) -> Batch | None:
         """The learner's batch, or None if there is nothing to learn."""
+
+    def save(self, folder: Path) -> None:
+        """Writes the learner, and whatever the stage keeps from step to step, into a checkpoint."""
+        self.context.learner.save(folder)
+
+    def restore(self, folder: Path) -> None:
+        self.context.learner.restore(folder)
 
     def examples(self, episodes: StepEpisodes, batch: Batch | None) -> Sequence[Episode]:
         """The step's episodes that the report may show."""

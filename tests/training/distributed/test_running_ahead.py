@@ -39,12 +39,16 @@ def test_first_draws_start_ahead_up_to_the_stages_end_and_further_draws_use_the_
     started = []
 
     async def submit(request):
-        started.append((*request.tasks, request.version.step))
-        return lambda: asyncio.sleep(0, RolloutResult([request.tasks[0]]))
+        started.append((request.tasks.step, request.tasks.groups, request.version.step))
+        assert request.tasks.spare == (0 if request.tasks.groups.start else 1)  # A further draw waits for all.
+        return lambda: asyncio.sleep(0, RolloutResult([request.tasks.step]))
+
+    def tasks(step, groups):
+        return replace(REQUEST.tasks, step=step, groups=groups, spare=1)
 
     async def run():
         collector = SimpleNamespace(submit=submit, learner=SimpleNamespace(value_head=None, critic=None))
-        source = RolloutSource(collector, lambda *tasks: tasks, None, ahead=2, end=14)
+        source = RolloutSource(collector, tasks, None, ahead=2, end=14)
         asked = [(10, range(4)), (11, range(4)), (11, range(4, 6)), (12, range(4)), (13, range(4))]
         return [await source.episodes(step, groups) for step, groups in asked]
 

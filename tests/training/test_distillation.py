@@ -1,0 +1,78 @@
+import asyncio
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import worldloop
+from tests.quick_runs import final_weights, quick
+from worldloop import Message, Observation, UsageError
+from worldloop.model_loader import load_model
+from worldloop.recipes.schema import AgentSettings, ModelSettings
+from worldloop.recipes.sources import ModelSource
+from worldloop.rollout.agent import Agent
+from worldloop.runs.folder import RunFolder
+from worldloop.training.batch import make_batch
+from worldloop.training.distillation import Teacher
+from worldloop.training.learner import Learner
+
+ONE_GAME = (
+    "envs=[{name: frozenlake, options: {tile: 8}, max_turns: 2}]",
+    "evaluation={episodes: 1, untrained: false, every: 0, greedy: false, controls: false}",
+)
+WARM_START = "{kind: sft, steps: 12, tasks: 4, lr: 1e-2}"
+
+
+def distilling(teacher, steps):
+    algorithm = "{name: grpo, advantage: none}"
+    return f"{{kind: rl, steps: {steps}, tasks: 16, lr: 5e-3, teacher: {teacher}, algorithm: {algorithm}}}"
+
+
+def rl_rows(out):
+    return [row for row in RunFolder(out).metrics() if (row["kind"], row["stage"]) == ("train", "rl")]
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    worldloop.train(quick(*ONE_GAME, f"stages=[{WARM_START}]"), out := tmp_path_factory.mktemp("teacher"))
+    return out
+
+
+def test_a_fresh_student_nears_its_teacher_over_turns_with_images(teacher, tmp_path):
+    worldloop.train(quick(*ONE_GAME, f"stages=[{distilling(teacher, 12)}]"), tmp_path)
+    first, *_, last = (row["teacher_kl"] for row in rl_rows(tmp_path))
+    assert 0 < last < 0.7 * first
+
+
+def test_a_teacher_equal_to_the_student_changes_nothing(teacher, tmp_path):
+    worldloop.train(quick(*ONE_GAME, f"stages=[{WARM_START}, {distilling(teacher, 1)}]"), tmp_path)
+    assert [(row["teacher_kl"], row["grad_norm"]) for row in rl_rows(tmp_path)] == [(0, 0)]
+    assert final_weights(tmp_path) == final_weights(teacher)
+
+
+def test_another_vocabulary_is_refused(tiny_folder, tmp_path):
+    with pytest.raises(UsageError, match="has another vocabulary"):
+        worldloop.train(quick(*ONE_GAME, f"stages=[{distilling(tiny_folder('llama'), 1)}]"), tmp_path)
+
+
+def test_the_policy_teaches_itself_with_the_answer_in_its_prompt(tiny_folder, tmp_path):
+    table = tmp_path / "rows.csv"
+    table.write_text("question,answer\nWhich number?,42\n")
+    folder, given = str(tiny_folder("llama")), {"options": {"test": str(table)}, "controls": False}
+    (episode,) = worldloop.evaluate("dataset", folder, agent={"strategy": "raw", "max_tokens": 4}, **given).episodes
+    policy = asyncio.run(load_model(ModelSource(name=folder), None, ModelSettings(name=folder))).policy
+    learner, trace = Learner(policy, 512), episode.turns[0].reply.trace
+    agent = Agent.from_settings(AgentSettings(strategy="raw"))
+    found = Teacher("self", learner, learner, agent).log_ratios([episode], make_batch([episode]))
+
+    def logprobs(system):
+        messages = [Message("system", Observation(system)), Message("user", episode.turns[0].observation)]
+        ids = torch.tensor([*policy.renderer.encode(messages).ids, *trace.ids])
+        logits = AutoModelForCausalLM.from_pretrained(folder)(ids[None]).logits[0, -len(trace.ids) - 1 : -1]
+        return logits.index_fill(1, torch.tensor(policy.banned_ids).long(), -torch.inf).log_softmax(1)[
+            range(len(trace.ids)), trace.ids
+        ]
+
+    shown = f"Here is a right answer to the task that follows.\n42\nNow do the task yourself.\n{episode.instructions}"
+    torch.testing.assert_close(found, logprobs(episode.instructions) - logprobs(shown), atol=2e-4, rtol=0)
+    assert found.abs().max() > 1e-3
