@@ -1,7 +1,11 @@
+import asyncio
+
 import pytest
 
 from tests.envs.tools.playing import played
 from worldloop import evaluate
+from worldloop.envs.base import EnvSpec
+from worldloop.rollout.checks import check_env
 
 pytestmark = pytest.mark.needs("chromium")
 
@@ -12,8 +16,7 @@ def test_the_expert_does_held_out_pages_of_several_tasks():
     assert {episode.turns[0].observation.images[0].size for episode in result.episodes} == {(160, 210)}
 
 
-def test_there_is_no_time_limit_and_no_parsed_goal(monkeypatch):
-    # With the package's own environment, seed 1 of enter-text has this request.
+def test_there_is_no_time_limit_and_no_parsed_goal():
     actions = ["time.sleep(5)", "time.sleep(5)", "WAIT", "pyautogui.click(20, 64)", "pyautogui.write('Jerald')"]
     first, steps = played(
         "miniwob", [*actions, "pyautogui.press(['tab', 'enter'])"], 1, tasks="enter-text", view="tree"
@@ -23,6 +26,11 @@ def test_there_is_no_time_limit_and_no_parsed_goal(monkeypatch):
     assert [(step.reward, step.terminated) for step in steps] == [(0, False)] * 5 + [(1, True)]
     first, _ = played("miniwob", [], tasks="email-inbox-nl-turk", view="tree")
     assert isinstance(first.parts[0], str) and "fields" not in first.text
+
+
+def test_a_seed_plays_the_same_whatever_its_page_showed_before():
+    findings = asyncio.run(check_env(EnvSpec("miniwob", {"tasks": "click-dialog"}), 2))
+    assert {finding.status for finding in findings} == {"ok", "note"}
 
 
 def test_a_wrong_click_ends_the_episode_with_nothing():

@@ -80,6 +80,7 @@ async def open_browser(origins: Sequence[str], executable: str | None) -> AsyncI
                 args=[
                     f"--proxy-server=http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}",
                     f"--proxy-bypass-list={';'.join(['<-loopback>', *origins, *sockets])}",
+                    "--disable-partial-raster",  # with which an edge's pixels depend on what was drawn before
                     *_FLAGS,
                 ],
             )
