@@ -51,8 +51,10 @@ class Pages(Env):
 
     domain, blocking = "os", False
 
-    def __init__(self, compressed: bool) -> None:
-        self.kept = Screenshot.of if compressed else lambda image: image
+    def __init__(self, kept: str) -> None:
+        # The model scales each image to 32 pixels, so tiny ones take the same tokens, and next to no memory.
+        ways = {"compressed": Screenshot.of, "plain": lambda image: image, "tiny": lambda image: image.resize((32, 32))}
+        self.kept = ways[kept]
 
     def reset(self, seed: int) -> Observation:
         self.random = random.Random()  # The episodes of a group share no image.
@@ -68,8 +70,8 @@ class Pages(Env):
         return "WAIT"
 
 
-def train_once(turns: int, compressed: bool) -> None:
-    env = {"name": "benchmarks.screens:Pages", "max_turns": turns, "options": {"compressed": compressed}}
+def train_once(turns: int, kept: str) -> None:
+    env = {"name": "benchmarks.screens:Pages", "max_turns": turns, "options": {"kept": kept}}
     recipe = {
         "model": {"name": "nano", "nano": {"corpus": 1}},
         "envs": [env],
@@ -81,7 +83,7 @@ def train_once(turns: int, compressed: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         worldloop.train(recipe, folder)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-    print(json.dumps({"turns": turns, "compressed": compressed, "peak_mb": peak}), flush=True)
+    print(json.dumps({"turns": turns, "images": kept, "peak_mb": peak}), flush=True)
 
 
 if __name__ == "__main__":
@@ -94,5 +96,5 @@ if __name__ == "__main__":
     elif options.what == "speed":
         speed()
     else:
-        for case in ((5, True), (30, True), (30, False)):  # each in a process of its own, for its peak
+        for case in ((5, "compressed"), (30, "compressed"), (30, "tiny"), (30, "plain")):  # Each has its own peak.
             subprocess.run([sys.executable, "-c", f"from benchmarks.screens import *; train_once{case}"], check=True)

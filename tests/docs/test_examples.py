@@ -123,6 +123,8 @@ def test_a_command_runs(command, reader):
         assert subprocess.run([*command, "--dry-run"], cwd=ROOT, capture_output=True).returncode == 0
     elif benchmark := re.match(r"python -m (benchmarks\S+)", line):
         assert importlib.util.find_spec(benchmark[1])
+    elif command[0].endswith(".sh"):
+        assert subprocess.run(["sh", "-n", ROOT / command[0]]).returncode == 0 and os.access(ROOT / command[0], os.X_OK)
     elif line.startswith("pytest"):
         assert (ROOT / command[1]).exists()
     elif command[0] == "torchrun" or ONLY_CHECKED.search(line):

@@ -16,6 +16,7 @@ from tests.scripted_server import MODEL, ScriptedServer, completion
 from tests.worldmodel.test_serving import serving
 from worldloop.envs.base import EnvSpec
 from worldloop.envs.pool import EnvPool
+from worldloop.errors import EnvError
 from worldloop.worldmodel import Trajectory, Transition, read_trajectories, write_trajectories
 from worldloop.worldmodel.benchmark.rows import read_benchmark, write_rows
 from worldloop.worldmodel.grounding import CHARACTERS_PER_TOKEN, LoggedTurns
@@ -241,3 +242,20 @@ def test_a_program_meets_the_simulators_faults_and_can_ask_its_user(data):
         (episode,) = worldloop.evaluate("program", MODEL, base_url=server.url, options=options, episodes=1).episodes
     assert "The first one." in episode.last_observation.text and "It is down." in episode.last_observation.text
     assert episode.success and "temporarily unavailable" in others.requests[1]["messages"][-1]["content"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"rule": RULE, "faults": {"error": 0.001}}, "cannot follow an instruction or show a fault"),
+        ({"rule": "worldloop.worldmodel.rules:stockroom"}, "needs its environment's checks"),
+    ],
+)
+def test_what_a_replay_cannot_do_is_refused_by_name(data, options, cause):
+    with pytest.raises(EnvError, match=cause):
+        steps_in({"model": "replay", "data": data} | options, OPEN.action)
+
+
+def test_calls_that_the_logs_lack_get_one_warning(data, caplog):
+    steps_in({"model": "replay", "data": data, "rule": RULE}, OPEN.action, SECRET.action, SECRET.action)
+    assert caplog.text.count("the logs do not answer") == 1

@@ -386,9 +386,11 @@ def _print_tools(summary: Mapping[str, Any]) -> None:
         ]
         for tool, part in parts
     ]
-    print_table(
-        ["tool", "held-out calls", "replayed", "right, new calls", "right, all calls", "right, own history"], rows
-    )
+    print_table(["tool", "held-out calls", "replayed", "model, new calls", "simulator", "own history"], rows)
+    if not summary["overall"]["measures"]["replay_coverage"]["mean"]:
+        output.print(
+            "No held-out call is replayed. A task with an initial state of its own shares no call with another."
+        )
 
 
 def _rubric_cells(rubric: Mapping[str, Any]) -> list[str]:

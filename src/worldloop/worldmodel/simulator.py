@@ -1,9 +1,10 @@
 """The `simulator` environment, in which a world model predicts what each action leads to."""
 
 import inspect
+import logging
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ from worldloop.worldmodel.prompting import ask, read_outcome
 from worldloop.worldmodel.settings import SimulatorSettings, Style
 from worldloop.worldmodel.trajectory import Transition
 
+log = logging.getLogger(__name__)
+
 REPLAY = "replay"
 GROUNDING_TOKENS = 2000
 UNKNOWN_CALL = "the logs have no answer to this call that still holds, and `replay` predicts nothing"
@@ -45,6 +48,12 @@ class SimulatedWorld:
     rule: Callable[..., Any] | None
     judge: Judge | None
     logs: LoggedTurns | None = None
+    _warned: set[str] = field(default_factory=set)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message)
 
 
 @asynccontextmanager
@@ -60,6 +69,8 @@ async def open_world(
     style = style if settings.grounding is None else style.model_copy(update={"grounding": settings.grounding})
     if is_replay(source) and not (logged and settings.replay):
         raise UsageError("the world model replay repeats logged results; give it the option data=FILE, or logs=FILE")
+    if is_replay(source) and (settings.faults or settings.instruction or settings.turn_instructions):
+        raise UsageError("the world model replay cannot follow an instruction or show a fault; name a model")
     if needs_reward and not (style.outcomes or settings.rule or settings.judge):
         raise UsageError(
             "nothing would reward the agent; give the simulator a rule or a rubric, "
@@ -208,6 +219,8 @@ class Simulator(Env):
         over = finishing or last or turn.status in ("ended", "solved")
         step = Step(Observation(turn.observation), terminated=over, valid=turn.status != "invalid", measures=measures)
         step = replace(step, instruction=turn.instruction, info={"source": turn.source} if turn.source else {})
+        if turn.source == "unknown":
+            self.world.warn_once("the logs do not answer some calls, which get an error; see the measure replayed")
         if turn.source and self.world.logs:
             step = replace(step, measures={**measures, "replayed": float(turn.source == "replayed")})
         if not (self.rule or self.judge):
@@ -221,6 +234,8 @@ class Simulator(Env):
             rubric = trajectory.rubric or self.settings.rubric or ""
             return await self.judge.fraction_met(rubric, trajectory) if self.judge and over else None
         wants_reference = "reference" in inspect.signature(self.rule).parameters
+        if self.rule.__module__ == "worldloop.worldmodel.rules" and not self.settings.env:
+            raise UsageError(f"the rule {self.settings.rule} needs its environment's checks; give the simulator env")
         reward = self.rule(trajectory, reference=self.reference) if wants_reference else self.rule(trajectory)
         if isinstance(reward, bool) or not isinstance(reward, Real | None):
             raise UsageError(f"the rule {self.settings.rule} must return a reward, or None to go on, not {reward!r}")

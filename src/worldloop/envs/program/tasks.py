@@ -57,7 +57,10 @@ class Options:
         for name in ("simulator", "env_options"):
             require_kind(name, getattr(self, name), dict, "names with values")
         sources = [self.tasks or self.test or self.validation, self.simulator, self.env]
-        if sum(map(bool, sources)) != 1 or (self.env_options and not self.env):
+        if sum(map(bool, sources)) > 1:
+            named = [name for name, own in zip(("tasks", "simulator", "env"), sources, strict=True) if own]
+            raise ValueError(f"it has tasks from both {named[0]} and {named[1]}, perhaps by its run; set one to null")
+        if not any(sources) or (self.env_options and not self.env):
             raise ValueError("give it its tasks by one of the options tasks (or test, to score all), simulator and env")
         if self.tool_env and (self.sandbox or self.score):
             raise ValueError("with simulator or env, that environment gives the reward; remove score and sandbox")

@@ -64,7 +64,9 @@ class TaskSplits:
             if split != "test" or test_share != 0:
                 self._fill(split)
         if new and total == 1 and test_share != 0:
-            log.warning("all runs are of one task, so there is no test split; add logs, or give --split-by run")
+            log.warning(
+                "all runs are of one task, or alike in --split-by, so there is no test split; give --split-by run"
+            )
 
     def split(self, digest: bytes) -> Split:
         return self._database.execute("SELECT split FROM tasks WHERE digest = ?", [digest]).fetchone()[0]
