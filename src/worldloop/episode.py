@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
+import io
 import json
 import weakref
 import zlib
@@ -124,6 +126,15 @@ def image_digest(image: Image.Image) -> int:
         return image.digest
     digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
     return int.from_bytes(digest[:8]) >> 2
+
+
+def png_base64(image: Image.Image) -> str:
+    image.save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def from_png_base64(text: str) -> Image.Image:
+    return Image.open(io.BytesIO(base64.b64decode(text)), formats=("PNG",))
 
 
 def derive_seed(*parts: object) -> int:

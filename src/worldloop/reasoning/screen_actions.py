@@ -63,9 +63,8 @@ class GuiCall:
         module = {"sleep": "time.", "click_at": ""}.get(self.name, "pyautogui.")
         return f"{module}{self.name}({', '.join([*written, *(f'{key}={value!r}' for key, value in left.items())])})"
 
-    @property
-    def tool_call(self) -> str:
-        return to_json({"name": self.name, "arguments": self.arguments})
+    def written(self, as_tool_call: bool) -> str:
+        return to_json({"name": self.name, "arguments": self.arguments}) if as_tool_call else self.code
 
 
 def read_calls(action: str) -> list[GuiCall]:

@@ -1,7 +1,5 @@
 """Stored episodes: one JSON line each, with their images inside."""
 
-import base64
-import io
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +8,20 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
-from worldloop.episode import Ending, Episode, Message, Observation, Reference, Reply, Representation, State, Step, Turn
+from worldloop.episode import (
+    Ending,
+    Episode,
+    Message,
+    Observation,
+    Reference,
+    Reply,
+    Representation,
+    State,
+    Step,
+    Turn,
+    from_png_base64,
+    png_base64,
+)
 from worldloop.reasoning.states.grid import GridState
 from worldloop.reasoning.states.text import TextState
 from worldloop.reasoning.tool_calls import written
@@ -180,10 +191,9 @@ def _observation(observation: Observation) -> list[dict[str, Any]]:
 
 def _image(image: Image.Image) -> dict[str, Any]:
     """`size` is the one that the model saw. A large image is stored smaller."""
-    stored, buffer = image.copy(), io.BytesIO()
+    stored = image.copy()
     stored.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    stored.save(buffer, "PNG")
-    return {"png": base64.b64encode(buffer.getvalue()).decode(), "size": image.size}
+    return {"png": png_base64(stored), "size": image.size}
 
 
 def from_record(record: dict[str, Any]) -> Episode:
@@ -218,6 +228,6 @@ def _restored_turn(turn: dict[str, Any], synonyms: dict[str, list[str]] | None) 
 
 def _restored_observation(parts: list[dict[str, Any]]) -> Observation:
     def image(part: dict[str, Any]) -> Image.Image:
-        return Image.open(io.BytesIO(base64.b64decode(part["png"])), formats=("PNG",)).resize(part["size"])
+        return from_png_base64(part["png"]).resize(part["size"])
 
     return Observation(*(image(part) if "png" in part else part["text"] for part in parts))

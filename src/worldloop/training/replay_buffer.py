@@ -1,7 +1,5 @@
 """Selective sample replay: earlier episodes take the place of those whose advantage is 0."""
 
-import base64
-import io
 import random
 from collections import deque
 from collections.abc import Sequence
@@ -10,10 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from worldloop.episode import Ending, Episode, ImageSpan, Observation, Reply, Tokens, TokenTrace, Turn
+from worldloop.episode import (
+    Ending,
+    Episode,
+    ImageSpan,
+    Observation,
+    Reply,
+    Tokens,
+    TokenTrace,
+    Turn,
+    from_png_base64,
+    png_base64,
+)
 from worldloop.runs.files import encode, read_record
 from worldloop.training.batch import Batch, make_batch, traces_of
 
@@ -60,7 +68,7 @@ class ReplayBuffer:
             }
             for episode, advantages in self._kept
         ]
-        record = {"episodes": episodes, "images": {name: _as_png(image) for name, image in images.items()}}
+        record = {"episodes": episodes, "images": {name: png_base64(image) for name, image in images.items()}}
         (folder / FILE).write_text(encode(record), encoding="utf-8")
 
     def restore(self, folder: Path) -> None:
@@ -68,10 +76,7 @@ class ReplayBuffer:
         if not (folder / FILE).exists():
             return
         record = read_record(folder / FILE)
-        images = {
-            name: Image.open(io.BytesIO(base64.b64decode(png)), formats=("PNG",)).convert("RGB")
-            for name, png in record["images"].items()
-        }
+        images = {name: from_png_base64(png).convert("RGB") for name, png in record["images"].items()}
         for stored in record["episodes"]:
             traces = []
             for context, shown, ids, logprobs in stored["traces"]:
@@ -89,8 +94,3 @@ def _only_tokens(episode: Episode) -> Episode:
 def _episode(traces: Sequence[TokenTrace], success: bool, noised: bool) -> Episode:
     turns = tuple(Turn(Observation(), Reply("", trace=trace)) for trace in traces)
     return Episode("", 0, turns, Ending.TERMINATED, success, noised=noised)
-
-
-def _as_png(image: Image.Image) -> str:
-    image.save(file := io.BytesIO(), "PNG")
-    return base64.b64encode(file.getvalue()).decode()

@@ -11,7 +11,7 @@ from worldloop.worldmodel.domains import DOMAINS
 from worldloop.worldmodel.importing.run import parse_call
 from worldloop.worldmodel.prompting import Question
 from worldloop.worldmodel.settings import Filter
-from worldloop.worldmodel.trajectory import Trajectory
+from worldloop.worldmodel.trajectory import Trajectory, state_before
 
 _MALFORMED = re.compile(
     r"malformed|pars(?:e|ing) error|invalid (?:json|arguments?|param|tool)|missing required|validation error"
@@ -31,7 +31,7 @@ def filtered(trajectory: Trajectory, without: Collection[Filter], dropped: Count
     turns, kept = trajectory.turns, []
     malformed = [False, *(t.status == "invalid" or bool(_MALFORMED.search(t.observation[:200])) for t in turns), False]
     for index, turn in enumerate(turns):
-        before = turn.state or (turns[index - 1].observation if index else trajectory.initial_state)
+        before = state_before(trajectory, index)
         faults = {
             "no_action": not turn.action.strip(),
             "retry_loops": malformed[index + 1] and (malformed[index] or malformed[index + 2]),

@@ -12,7 +12,7 @@ from worldloop.text import prompt
 from worldloop.worldmodel.changes import apply_changes, write_changes
 from worldloop.worldmodel.domains import DOMAINS, Domain, strings_in
 from worldloop.worldmodel.settings import Style
-from worldloop.worldmodel.trajectory import Status, Trajectory, Transition
+from worldloop.worldmodel.trajectory import Status, Trajectory, Transition, state_before
 
 INSTRUCTION_TITLE = "Simulation instruction"
 
@@ -93,14 +93,11 @@ def ask(trajectory: Trajectory, index: int, style: Style, template: int = 0, log
     """
     first = 0 if style.history is None else max(index - style.history, 0)
     turns = list(trajectory.turns[first : index + 1])
-    before = trajectory.turns[index - 1].observation if index else trajectory.initial_state
-    if style.history is not None:
-        state = trajectory.turns[first - 1].observation if first else trajectory.initial_state
-        turns[0] = replace(turns[0], state=turns[0].state or state)
     domain = DOMAINS[trajectory.domain]
     if changes := style.changes and domain.screen:  # Each prompt has the screen that its response changes.
-        states = [trajectory.initial_state, *(turn.observation for turn in trajectory.turns)][first:]
-        turns = [replace(turn, state=turn.state or state) for turn, state in zip(turns, states, strict=False)]
+        turns = [replace(turn, state=state_before(trajectory, at)) for at, turn in enumerate(turns, start=first)]
+    elif style.history is not None:
+        turns[0] = replace(turns[0], state=state_before(trajectory, first))
 
     def written(turn: Transition) -> str:
         return _as_changes(turn.state, shown(turn, style)) if changes else shown(turn, style)
@@ -118,7 +115,7 @@ def ask(trajectory: Trajectory, index: int, style: Style, template: int = 0, log
         tuple(observation_message(written(turn)) for turn in turns[:-1]),
         prompts[-1],
         tuple(turn.action for turn in turns),
-        turns[-1].state or before,
+        state_before(trajectory, index),
         shown(turns[-1], style),
         turns[-1].instruction,
         tuple((action_message(None, turn, domain) + closing, reply(written(turn))) for turn in logged),

@@ -210,3 +210,9 @@ def _parse_line(line: bytes, where: str) -> Trajectory:
     if b'"format_version"' not in line or b'"domain"' not in line:
         raise UsageError(f"{where} is not a trajectory; convert the file with `worldloop wm import`")
     return parse_trajectory(decode(line, where), where)
+
+
+def state_before(trajectory: Trajectory, index: int) -> str:
+    """What the environment showed when the action of turn `index` was taken."""
+    turns = trajectory.turns
+    return turns[index].state or (turns[index - 1].observation if index else trajectory.initial_state)

@@ -35,7 +35,8 @@ from worldloop.envs.qa.partial_credit import (
 from worldloop.envs.qa.regions import Box, inside, overlap, read_action, read_boxes, read_point, without_boxes
 
 LETTERS = string.ascii_uppercase
-CHECKS = ("text", "choice", "number", "math", "set", "overlap", "point", "none", "spans", "transcript", "estimate")
+PARTIAL_CHECKS = ("spans", "transcript", "estimate")
+CHECKS = ("text", "choice", "number", "math", "set", "overlap", "point", "none", *PARTIAL_CHECKS)
 GOOD_OVERLAP = 0.5
 
 _LABEL = re.compile(r"(?:(?i:(?:the )?(?:option|choice)) )?[(\[]? ?([A-Za-z])\b(?: ?[)\]])?(?P<stop>[.:](?!\w))?")
@@ -111,7 +112,7 @@ async def grade(key: AnswerKey, reply: str, tolerance: float = EXACT, maths: Mat
         point, action = read_point(span.text), key.action and read_action(span.text)
         hit = point is not None and action == key.action and any(inside(point, box) for box in key.boxes)
         return Grade({"point": float(hit)}, point and "{}({:g}, {:g})".format(action or "", *point))
-    if key.check in ("spans", "transcript", "estimate"):
+    if key.check in PARTIAL_CHECKS:
         return _partial_credit(key, span.text, tolerance)
     scores, text, line = {}, span.text, span.line
     if "overlap" in _families(key):

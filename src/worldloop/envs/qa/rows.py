@@ -18,6 +18,7 @@ from worldloop.envs.qa.env import PLACEHOLDER, Question
 from worldloop.envs.qa.extract_answer import final_answer, find_answer, read_items, read_number, with_point
 from worldloop.envs.qa.grading import (
     LETTERS,
+    PARTIAL_CHECKS,
     AnswerKey,
     check_for,
     choices_named,
@@ -187,7 +188,7 @@ class _KeyReader:
             return AnswerKey("none", [text_of(answer)] * bool(text_of(answer)), choices)
         if _SPREADSHEET_ERROR.fullmatch(text_of(answer)):
             raise Unusable("a spreadsheet's error for an answer", text_of(answer))
-        if check in ("spans", "transcript", "estimate"):
+        if check in PARTIAL_CHECKS:
             return AnswerKey(check, [_partly_credited(check, text_of(answer))])
         if check in ("overlap", "point") or (check == "auto" and text_of(boxes) and not text_of(answer)):
             cell = boxes if text_of(boxes) else answer

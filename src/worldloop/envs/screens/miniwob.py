@@ -81,8 +81,9 @@ class MiniWob(Env):
         # Importing the package would load Selenium, which is not used.
         package = getattr(find_spec("miniwob"), "origin", None) or import_extra("miniwob", "miniwob").__file__
         pages = Path(package).resolve().with_name("html")
+        known = sorted(page.stem for page in pages.glob("miniwob/*.html"))
         for name in chosen.names:
-            require_choice("tasks", name, sorted(page.stem for page in pages.glob("miniwob/*.html")))
+            require_choice("tasks", name, known)
         async with open_browser([], chosen.browser) as browser:
             yield lambda: cls(chosen, browser, pages)
 
@@ -194,5 +195,4 @@ class MiniWob(Env):
             self._shown.append(Screenshot.of(Image.open(io.BytesIO(png))))
 
     def _click(self, x: int, y: int) -> str:
-        call = GuiCall("click", {"x": x, "y": y})
-        return call.tool_call if self.options.calls else call.code
+        return GuiCall("click", {"x": x, "y": y}).written(self.options.calls)

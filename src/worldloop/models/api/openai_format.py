@@ -1,14 +1,12 @@
 """Requests and replies in the JSON of OpenAI's chat completions, whose form of tools chat templates share."""
 
-import base64
-import io
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from PIL import Image
 
-from worldloop.episode import Message, Observation, Reply
+from worldloop.episode import Message, Observation, Reply, png_base64
 from worldloop.models.base import ANY_TOOL, Request
 from worldloop.reasoning.tool_calls import (
     Json,
@@ -83,5 +81,4 @@ def _content(content: Observation) -> str | list[Json]:
 
 
 def data_url(image: Image.Image) -> str:
-    image.save(buffer := io.BytesIO(), "PNG")
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return "data:image/png;base64," + png_base64(image)

@@ -10,7 +10,7 @@ from worldloop.worldmodel.corpus import NearestTurn
 from worldloop.worldmodel.domains import DOMAINS
 from worldloop.worldmodel.grounding import LoggedTurns
 from worldloop.worldmodel.scoring import same
-from worldloop.worldmodel.trajectory import Trajectory, Transition
+from worldloop.worldmodel.trajectory import Trajectory, state_before
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class Baselines:
         changes = (
             (f"{before}\n{turn.action}", write_changes(before, turn.observation))
             for one in training
-            for before, turn in _screens(one)
+            if DOMAINS[one.domain].screen
+            for before, turn in ((state_before(one, index), turn) for index, turn in enumerate(one.turns))
         )
         return cls(LoggedTurns.of(training), NearestTurn(turns), NearestTurn(changes))
 
@@ -42,18 +43,12 @@ class Baselines:
 
     def _changes(self, trajectory: Trajectory, index: int) -> dict[str, float]:
         """Scores the changes of the training turn with the most similar screen and action, made to this screen."""
-        for before, turn in _screens(trajectory)[index : index + 1]:
-            copied = apply_changes(before, self.nearest_change.output_for(f"{before}\n{turn.action}"))
-            if (score := changed_lines_f1(before, copied, turn.observation)) is not None:
-                return {"nearest_turn_changed_lines": score}
-        return {}
-
-
-def _screens(trajectory: Trajectory) -> list[tuple[str, Transition]]:
-    """Each turn with the screen before it, or none in a domain that has no screen."""
-    turns = trajectory.turns if DOMAINS[trajectory.domain].screen else ()
-    earlier = [trajectory.initial_state, *(turn.observation for turn in turns)]
-    return [(turn.state or before, turn) for before, turn in zip(earlier, turns, strict=False)]
+        if not DOMAINS[trajectory.domain].screen:
+            return {}
+        before, turn = state_before(trajectory, index), trajectory.turns[index]
+        copied = apply_changes(before, self.nearest_change.output_for(f"{before}\n{turn.action}"))
+        score = changed_lines_f1(before, copied, turn.observation)
+        return {} if score is None else {"nearest_turn_changed_lines": score}
 
 
 def baseline_measures(figures: Mapping[str, float], exact: float) -> dict[str, float]:

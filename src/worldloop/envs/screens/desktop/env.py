@@ -161,7 +161,7 @@ class Desktop(Env):
             GuiCall("write", {"message": self._random.choice(self.task.request.split()).strip('".,')}),
             GuiCall("DONE"),
         ]
-        return [self._written(call) for call in calls]
+        return [call.written(self.options.calls) for call in calls]
 
     def expert(self) -> str | None:
         if self.task.solution is None:
@@ -169,8 +169,8 @@ class Desktop(Env):
         step = self._plan[0] if self._plan else "FAIL" if self.task.infeasible else "DONE"
         if isinstance(step, Click):
             element = step.click.find(self.screen)
-            return self._written(_click(element.centre) if element else GuiCall("DONE"))
-        return self._written(read_calls(step)[0]) if self.options.calls else step
+            return (_click(element.centre) if element else GuiCall("DONE")).written(self.options.calls)
+        return read_calls(step)[0].written(as_tool_call=True) if self.options.calls else step
 
     def state(self) -> State:
         return DesktopState.of(self.screen)
@@ -189,9 +189,6 @@ class Desktop(Env):
         self.screen = screen.model_copy(update={"pixels": None})
         self._shown: list[str | Screenshot] = [screen.table(self.options.table)] * (self.options.view != "screenshot")
         self._shown += [self._session.screenshot(screen)] if self._sees else []
-
-    def _written(self, call: GuiCall) -> str:
-        return call.tool_call if self.options.calls else call.code
 
 
 def _click(point: tuple[int, int]) -> GuiCall:
