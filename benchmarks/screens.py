@@ -1,6 +1,7 @@
-"""The desktop's scores, speed and memory, and the memory of training on long episodes of screenshots."""
+"""The desktop's scores, speed and memory, the memory of long episodes, and what a blind agent can get in MiniWoB++."""
 
 import argparse
+import asyncio
 import json
 import random
 import resource
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter, defaultdict
 
 import psutil
 from PIL import Image, ImageDraw
@@ -17,6 +19,7 @@ import worldloop
 from worldloop import Env, Observation, Screenshot, Step
 from worldloop.envs.screens.desktop.env import Desktop, Options
 from worldloop.envs.screens.desktop.tasks import generated
+from worldloop.envs.screens.miniwob import SIZE, MiniWob
 
 
 def scores(episodes: int) -> None:
@@ -24,6 +27,30 @@ def scores(episodes: int) -> None:
         given = {"options": {"view": "tree", "desktops": 2}, "episodes": episodes, "controls": False}
         found = worldloop.evaluate("desktop", player, **given).scores
         print(json.dumps({"player": player, "success_rate": found.success_rate, "errors": found.errors}), flush=True)
+
+
+async def blind() -> None:
+    """The best click for each request on `miniwob-nano`'s grid, chosen in hindsight on the recipe's test tasks."""
+    recipe = worldloop.load_recipe("miniwob-nano")
+    (columns, rows), count = recipe.agent.coordinates, recipe.evaluation.episodes
+    points = [
+        [(x + 0.5) * SIZE[0] // columns, (y + 0.5) * SIZE[1] // rows] for x in range(columns) for y in range(rows)
+    ]
+    on_target = """([name, request, points]) => {
+        const target = worldloop.targets[name](request.match(/"(.*)"/)?.[1], request);
+        return points.map((point) => target.contains(document.elementFromPoint(...point)));
+    }"""
+    hits, best = defaultdict(Counter), Counter()
+    async with MiniWob.prepare(recipe.envs[0].options, None) as make:
+        env = make()
+        for seed in env.splits()["test"][:count]:
+            request, name = (await env.reset(seed)).text, env.reference.category
+            hits[name, request].update(dict(enumerate(await env._page.evaluate(on_target, [name, request, points]))))
+        await env.close()
+    for (name, _), found in hits.items():
+        best[name] += max(found.values())
+    by_task = {name: solved * len(best) / count for name, solved in best.items()}
+    print(json.dumps({"all": best.total() / count, **by_task}))
 
 
 def speed() -> None:
@@ -88,13 +115,15 @@ def train_once(turns: int, kept: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.screens", description=__doc__)
-    parser.add_argument("what", choices=["scores", "speed", "memory"])
+    parser.add_argument("what", choices=["scores", "speed", "memory", "blind"])
     parser.add_argument("--episodes", type=int, default=50)
     options = parser.parse_args()
     if options.what == "scores":
         scores(options.episodes)
     elif options.what == "speed":
         speed()
+    elif options.what == "blind":
+        asyncio.run(blind())
     else:
         for case in ((5, "compressed"), (30, "compressed"), (30, "tiny"), (30, "plain")):  # Each has its own peak.
             subprocess.run([sys.executable, "-c", f"from benchmarks.screens import *; train_once{case}"], check=True)

@@ -34,7 +34,7 @@ SLOW = (
     "tests/training/distributed/",
     *(
         f"tests/training/test_{name}.py"
-        for name in ("distillation", "loop", "replay_and_noise", "resume", "techniques", "world_model")
+        for name in ("clips", "distillation", "loop", "replay_and_noise", "resume", "techniques", "world_model")
     ),
     "tests/worldmodel/test_serving.py",
 )

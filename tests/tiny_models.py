@@ -31,6 +31,8 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% for part in ([{'text': m.content}] if m.content is string else m.content) %}"
     "{% if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>"
+    "{% elif part.type == 'audio' %}<|audio_bos|><|AUDIO|><|audio_eos|>"
     "{% elif m.role == 'assistant' %}{{ part.text.split('</think>')[-1] }}"
     "{% else %}{{ part.text }}{% endif %}{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -69,7 +71,7 @@ def qwen_processor(processor_class, patch):
     size = {"shortest_edge": 32 * 32, "longest_edge": 128 * 128}
     images = transformers.Qwen2VLImageProcessor(patch_size=patch, size=size)
     video_class = transformers.Qwen2VLVideoProcessor if patch == 14 else transformers.Qwen3VLVideoProcessor
-    return processor_class(images, byte_tokenizer(), video_class(), chat_template=CHATML)
+    return processor_class(images, byte_tokenizer(), video_class(patch_size=patch, size=size), chat_template=CHATML)
 
 
 def qwen_token_ids(tokenizer):
@@ -163,12 +165,47 @@ def _internvl():
     return transformers.AutoModelForImageTextToText.from_config(config), processor
 
 
+def _hearing(name):
+    """The whole of Qwen2.5-Omni, as it is on the hub, but for the part that speaks."""
+    tokenizer, sounds = byte_tokenizer(), transformers.WhisperFeatureExtractor(feature_size=16, chunk_length=2)
+    marks = {"audio_bos_token": "<|audio_bos|>", "audio_eos_token": "<|audio_eos|>", "audio_token": "<|AUDIO|>"}
+    tokenizer.add_special_tokens({"extra_special_tokens": list(marks.values())})
+    names = ["vision_bos_token", "vision_eos_token", "image_token", "video_token"]
+    tokenizer._set_model_specific_special_tokens(marks | dict(zip(names, _SPECIAL[2:], strict=True)))
+    start, end, sound = tokenizer.convert_tokens_to_ids(list(marks.values()))
+    audio = {"num_mel_bins": 16, "d_model": 32, "encoder_layers": 1, "encoder_attention_heads": 2}
+    audio |= {"encoder_ffn_dim": 48, "max_source_positions": 100, "initializer_range": 0.1}
+    if name == "qwen2_audio":
+        text = _text(tokenizer, model_type="qwen2")
+        config = transformers.Qwen2AudioConfig(audio_config=audio, text_config=text, audio_token_index=sound)
+        model = transformers.Qwen2AudioForConditionalGeneration(config)
+        return model, transformers.Qwen2AudioProcessor(sounds, tokenizer, CHATML)
+    seeing, ids = qwen_processor(transformers.Qwen2_5_VLProcessor, 14), qwen_token_ids(tokenizer)
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+    thinker = {
+        "audio_config": audio | {"output_dim": 64},
+        "vision_config": vision | {"fullatt_block_indexes": [0]},
+        "text_config": _text(tokenizer, rope_parameters=rope),
+        "initializer_range": 0.1,
+        "image_token_index": ids["image_token_id"],
+        "video_token_index": ids["video_token_id"],
+        "vision_start_token_id": ids["vision_start_token_id"],
+        **{"audio_token_index": sound, "audio_start_token_id": start, "audio_end_token_id": end},
+    }
+    config = transformers.Qwen2_5OmniConfig(thinker_config=thinker, enable_audio_output=False)
+    parts = (seeing.image_processor, seeing.video_processor, sounds, tokenizer, CHATML)
+    return transformers.Qwen2_5OmniForConditionalGeneration(config), transformers.Qwen2_5OmniProcessor(*parts)
+
+
 def save_tiny(name, folder):
     torch.manual_seed(0)
     if name == "nano":
         return build_nano(folder, [Observation("Look at the lake.")] * 2, NanoSettings(width=64, layers=2), seed=0)
     if name in ("qwen2_5_vl", "qwen3_vl", "qwen3_5"):
         model, processor = _qwen(name)
+    elif name in ("qwen2_audio", "qwen2_5_omni"):
+        model, processor = _hearing(name)
     elif name in ("gemma3", "gemma4", "internvl"):
         model, processor = _internvl() if name == "internvl" else _gemma(name)
     else:

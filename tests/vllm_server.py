@@ -70,6 +70,8 @@ class Vllm:
                 return {"vllm_config": {"model_config": model, "lora_config": lora}, "vllm_env": variables}
             case "/inference/v1/generate":
                 return self.generate(body)
+            case "/detokenize":
+                return {"prompt": self.processor.tokenizer.decode(body["tokens"])}
             case "/v1/load_lora_adapter":
                 if body["lora_name"] in self.adapters:
                     raise Refused(400, "It is loaded already.")
@@ -97,6 +99,13 @@ class Vllm:
         assert not self.paused and not self.stale
         model, settings = self.adapters.get(body["model"], self.model), body["sampling_params"]
         prompt, pixels = self.expand(body)
+        if settings.get("prompt_logprobs") == 0:
+            row = torch.tensor([prompt])
+            kinds = {"mm_token_type_ids": (row == self.processor.image_token_id).long()} if pixels else {}
+            scores = model(input_ids=row, **pixels, **kinds, use_cache=False).logits[0].log_softmax(-1)
+            scored = [{token: {"logprob": scores[at, token].item()}} for at, token in enumerate(prompt[1:])]
+            choice = {"index": 0, "token_ids": [int(scores[-1].argmax())], "finish_reason": "length"}
+            return {"choices": [choice], "prompt_token_ids": prompt, "prompt_logprobs": [None, *scored]}
         ids, entries, draws = [], [], torch.Generator().manual_seed(settings["seed"])
         assert settings["detokenize"] or not settings.get("stop")
 

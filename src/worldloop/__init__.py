@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from worldloop.clips import Audio, Video
 from worldloop.envs.base import Env
 from worldloop.episode import Ending, Episode, Message, Observation, Reference, Screenshot, State, Step, Turn
 from worldloop.errors import RunError, UsageError
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from worldloop.training.loop import train
 
 __all__ = [
+    "Audio",
     "Decision",
     "Ending",
     "Env",
@@ -41,6 +43,7 @@ __all__ = [
     "TrainedAgent",
     "Turn",
     "UsageError",
+    "Video",
     "Watcher",
     "evaluate",
     "export",

@@ -9,7 +9,7 @@ import json
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
@@ -25,21 +25,45 @@ FROM_TABLE = "worldloop_from_table"
 """The key in an image's `info` that marks it as a table's, which later runs will show again."""
 
 
+class Clip:
+    """A `Video` or an `Audio`. Its number of tokens depends on its `size` alone, and `digest` names its content."""
+
+    kind: str
+    size: Hashable
+    duration: float
+    digest: int
+    info: dict[str, Any]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Clip) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return self.digest
+
+
+Media = Image.Image | Clip
+
+
+def kind_of(media: Media) -> str:
+    return media.kind if isinstance(media, Clip) else "image"
+
+
 @dataclass(frozen=True, init=False)
 class Observation:
-    """What an agent is shown: text and images, in order.
+    """What an agent is shown: text, images, video and audio, in order.
 
     Args:
-        *parts: Strings, PIL images, or uint8 arrays. Each image but a `Screenshot` is copied, in RGB.
+        *parts: Strings, PIL images, uint8 arrays, `Video` or `Audio`. Each image but a `Screenshot` is copied, in RGB.
 
     Example:
         Observation("You see", image, "What next?")
     """
 
-    parts: tuple[str | Image.Image, ...]
+    parts: tuple[str | Media, ...]
 
     def __init__(self, *parts: Any) -> None:
-        object.__setattr__(self, "parts", tuple(part if isinstance(part, str) else _as_rgb(part) for part in parts))
+        kept = tuple(part if isinstance(part, str | Clip) else _as_rgb(part) for part in parts)
+        object.__setattr__(self, "parts", kept)
 
     @property
     def text(self) -> str:
@@ -47,6 +71,11 @@ class Observation:
 
     @property
     def images(self) -> tuple[Image.Image, ...]:
+        return tuple(part for part in self.parts if isinstance(part, Image.Image))
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        """Every part that is not text."""
         return tuple(part for part in self.parts if not isinstance(part, str))
 
     def fingerprint(self) -> tuple[str | int, ...]:
@@ -106,7 +135,7 @@ def _as_rgb(part: Any) -> Image.Image:
         return part
     if not isinstance(part, Image.Image):
         if not hasattr(part, "__array_interface__"):
-            raise TypeError(f"an Observation holds strings and images, not {type(part).__name__}")
+            raise TypeError(f"an Observation holds strings, images, Video and Audio, not {type(part).__name__}")
         if part.__array_interface__["typestr"] != "|u1":
             raise TypeError("an image array must have the type uint8, with values from 0 to 255")
         part = Image.fromarray(part)
@@ -120,9 +149,9 @@ def _as_rgb(part: Any) -> Image.Image:
     return part.convert("RGB")
 
 
-def image_digest(image: Image.Image) -> int:
-    """A 62-bit name for an RGB image's content."""
-    if isinstance(image, Screenshot):
+def image_digest(image: Media) -> int:
+    """A 62-bit name for the content of an RGB image, or of a clip."""
+    if isinstance(image, Screenshot | Clip):
         return image.digest
     digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
     return int.from_bytes(digest[:8]) >> 2
@@ -229,9 +258,9 @@ class State(ABC):
 
 @dataclass(frozen=True)
 class ImageSpan:
-    """An image in a token sequence, where it fills `length` placeholder tokens."""
+    """An image, a video or a sound in a token sequence, where it fills `length` placeholder tokens."""
 
-    image: Image.Image = field(compare=False)
+    image: Media = field(compare=False)
     digest: int
     length: int
 

@@ -98,6 +98,11 @@ def grpo(plays, beta=0.0):
     return -mean(per_play)
 
 
+def t_grpo(plays):
+    """Its bonus is a reward, and is tested as one."""
+    return grpo(plays, 0.04)
+
+
 def dr_grpo(plays, constant):
     advantages = on_every_token(plays, lambda reward, group: reward - fmean(group))
     return -mean([sum(row) / constant for row in surrogates(plays, advantages)])

@@ -59,14 +59,15 @@ def test_a_recipe_prints_as_valid_json_on_an_ascii_terminal(tmp_path):
 def test_list_names_everything_and_prints_a_recipe(cli):
     listed = json.loads(cli("list", "--json")[1])
     assert list(listed["recipes"]) == [
-        *("agentworld-sim", "chats-smollm", "dataset-smolvlm", "demo", "demo-sim", "eight-gpus", "frozenlake-nano"),
-        *("frozenlake-smolvlm", "many-machines", "mcp-nano", "mcp-sim", "mcp-warm-up", "navigation-nano", "one-gpu"),
-        *("shapes-nano", "sokoban-nano", "starter", "study", "vagen-base", "vagen-frozenlake", "vagen-full"),
-        *("vagen-manipulation", "vagen-navigation", "vagen-sokoban", "vagen-svg", "wm-mcp", "wm-terminal"),
+        *("agentworld-sim", "beeps-nano", "chats-smollm", "dataset-smolvlm", "demo", "demo-sim", "eight-gpus"),
+        *("frozenlake-nano", "frozenlake-smolvlm", "many-machines", "mcp-nano", "mcp-sim", "mcp-warm-up"),
+        *("miniwob-nano", "motion-nano", "navigation-nano", "one-gpu", "shapes-nano", "sokoban-nano", "starter"),
+        *("study", "vagen-base", "vagen-frozenlake", "vagen-full", "vagen-manipulation", "vagen-navigation"),
+        *("vagen-sokoban", "vagen-svg", "wm-desktop", "wm-mcp", "wm-terminal"),
     ]
     assert list(listed["environments"]) == [
         *("frozenlake", "sokoban", "navigation", "manipulation", "svg"),
-        *("dataset", "chats", "program", "shapes", "terminal", "mcp", "swe", "search", "web"),
+        *("dataset", "chats", "program", "shapes", "motion", "beeps", "terminal", "mcp", "swe", "search", "web"),
         *("desktop", "android", "miniwob", "perturbed"),
         *("simulated_user", "logs", "next_observation", "simulator"),
     ]

@@ -14,6 +14,7 @@ from tests.games import Doors, Says, run_episodes, spec
 from tests.rollout.test_screens import Slides
 from tests.runs.made_up import made_up_run, scores
 from tests.system_packages import chromium
+from tests.training.test_clips import Clips
 from worldloop import Observation, UsageError, evaluate, load_recipe
 from worldloop.reasoning.states.grid import GridState
 from worldloop.rollout.scores import score
@@ -510,3 +511,14 @@ def test_a_click_is_drawn_at_its_place_on_the_screenshot(visit, root):
     image, mark = (page.locator(f".screen {part}").first.bounding_box() for part in ("img", ".click"))
     centre = [(mark[at] + mark[side] / 2 - image[at]) / image[side] for at, side in (("x", "width"), ("y", "height"))]
     assert centre == pytest.approx([0.5, 0.25], abs=0.01)
+
+
+def test_a_video_and_a_sound_play(visit, root):
+    worldloop.evaluate(Clips, "expert", episodes=1, controls=False, out=root / "clips")
+    page = visit((root / "clips/report.html").as_uri())
+    first = page.locator(".video img").first.get_attribute("src")
+    page.locator(".video button").first.click()
+    page.get_by_text("0.50 of 0.75 s").wait_for()
+    assert page.locator(".video img").first.get_attribute("src") != first
+    assert page.locator(".video button").first.inner_text() == "Play"
+    assert page.locator("audio").first.evaluate("async (sound) => (await sound.play(), sound.duration)") == 0.5

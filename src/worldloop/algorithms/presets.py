@@ -36,6 +36,10 @@ PRESETS: Mapping[str, Preset] = {
         "GRPO that caps each token's importance weight, and drops no token's gradient",
         {**_GRPO, "surrogate": "cispo", "clip_low": 1.0, "clip_high": 4.0, "average": "token"},
     ),
+    "t_grpo": Preset(
+        "GRPO with a bonus for right answers about a video, against its frames shuffled",
+        {**_GRPO, "temporal_bonus": 0.3, "kl": 0.04},
+    ),
     "gigpo": Preset("GRPO plus a comparison of turns that start from one state", {**_GRPO, "advantage": "gigpo"}),
     "ppo": Preset("PPO with masked token GAE", {"advantage": "masked_gae"}),
     "turn_ppo": Preset("PPO with Turn GAE", {"advantage": "turn_gae", "turn_value": "first"}),

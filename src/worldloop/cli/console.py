@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from worldloop.rollout.ablations import ABLATIONS
+
 _CONTROL_CODES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t\r"}
 
 
@@ -71,7 +73,8 @@ def print_scores(heading: str, rows: Sequence[tuple[str, Mapping[str, Any]]]) ->
 
 def print_controls(controls: Mapping[str, Mapping[str, Any]], scores: Mapping[str, Any]) -> None:
     """Says so where the interval of the model's own `scores` reaches down to a control on the same tasks."""
-    names = {"constant": "the best constant answer or fixed policy", "blank_images": "the model with blanked images"}
+    names = {name: f"the model with {ablation.words}" for name, ablation in ABLATIONS.items()}
+    names["constant"] = "the best constant answer or fixed policy"
     if controls:
         output.print()
     for name, row in controls.items():

@@ -1,6 +1,7 @@
 """Playing an environment from the keyboard."""
 
 import asyncio
+import itertools
 import re
 import sys
 import tempfile
@@ -11,9 +12,10 @@ from PIL import Image
 from rich.text import Text
 
 from worldloop.cli.console import output
+from worldloop.clips import Audio, Video
 from worldloop.envs.base import EnvSpec
 from worldloop.envs.pool import EnvHandle, EnvPool
-from worldloop.episode import SUCCESS, Ending, Episode, Observation, Reply, State, Turn
+from worldloop.episode import SUCCESS, Clip, Ending, Episode, Observation, Reply, State, Turn
 from worldloop.reasoning.states.grid import GridState
 from worldloop.reasoning.strategies import split_actions
 from worldloop.rollout.play import act, one_by_one
@@ -80,6 +82,9 @@ def _show(observation: Observation, state: State | None, images: Path) -> None:
         if isinstance(part, str):
             output.print(part)
             continue
+        if isinstance(part, Clip):
+            output.print(f"[{part.kind}: {_saved(part, images / str(index))}]", style="dim")
+            continue
         if output.color_system in ("256", "truecolor"):
             fitting = 2 * (output.height - _TEXT_ROWS) * part.width // part.height
             columns = _BOARD_COLUMNS if board else max(min(_IMAGE_COLUMNS, fitting), _BOARD_COLUMNS)
@@ -89,6 +94,18 @@ def _show(observation: Observation, state: State | None, images: Path) -> None:
         if not board:
             part.save(images / f"{index}.png")
             output.print(f"[image: {images / f'{index}.png'}]", style="dim")
+
+
+def _saved(clip: Clip, stem: Path) -> Path:
+    if isinstance(clip, Audio):
+        (file := stem.with_suffix(".wav")).write_bytes(clip.wav())
+        return file
+    assert isinstance(clip, Video)
+    lasting = [1000 * (end - start) for start, end in itertools.pairwise((*clip.times, clip.duration))]
+    clip.frames[0].save(
+        file := stem.with_suffix(".gif"), append_images=clip.frames[1:], save_all=True, duration=lasting
+    )
+    return file
 
 
 def _half_blocks(image: Image.Image, width: int) -> Text:

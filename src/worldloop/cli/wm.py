@@ -376,7 +376,7 @@ def _print_summary(summary: Mapping[str, Any]) -> None:
 
 
 def _print_tools(summary: Mapping[str, Any]) -> None:
-    names = ("replay_coverage", "new_call_exact", "simulator_exact", "own_history_exact")
+    names = ("replay_coverage", "new_call_exact", "simulator_exact", "own_history_exact", "nearest_turn_baseline")
     parts = [*summary["tools"].items(), ("all", summary["overall"])]
     rows = [
         [
@@ -386,7 +386,7 @@ def _print_tools(summary: Mapping[str, Any]) -> None:
         ]
         for tool, part in parts
     ]
-    print_table(["tool", "held-out calls", "replayed", "model, new calls", "simulator", "own history"], rows)
+    print_table(["tool", "held-out calls", "replayed", "model, new calls", "simulator", "own history", "nearest"], rows)
     if not summary["overall"]["measures"]["replay_coverage"]["mean"]:
         output.print(
             "No held-out call is replayed. A task with an initial state of its own shares no call with another."

@@ -24,6 +24,8 @@ BUILT_IN: Mapping[str, str] = {
     "chats": "worldloop.envs.chats.env:Chats",
     "program": "worldloop.envs.program.env:Program",
     "shapes": "worldloop.envs.qa.shapes:Shapes",
+    "motion": "worldloop.envs.qa.clip_tasks:Motion",
+    "beeps": "worldloop.envs.qa.clip_tasks:Beeps",
     "terminal": "worldloop.envs.terminal.env:Terminal",
     "mcp": "worldloop.envs.tools.mcp.env:Mcp",
     "swe": "worldloop.envs.tools.swe.env:Swe",

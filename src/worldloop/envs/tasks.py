@@ -12,7 +12,7 @@ from typing import Literal, TypeVar, get_args
 
 from worldloop.envs.base import EnvSpec
 from worldloop.envs.pool import EnvHandle, EnvPool
-from worldloop.episode import derive_seed
+from worldloop.episode import Clip, derive_seed
 from worldloop.errors import EnvError, UsageError
 
 log = logging.getLogger(__name__)
@@ -87,10 +87,12 @@ class Tasks:
         asks_questions: bool = False,
         content_digest: str | None = None,
         holds_chats: bool = False,
+        clips: Sequence[Clip] = (),
     ) -> None:
         self.spec, self.reply_tokens, self.asks_questions = spec, reply_tokens, asks_questions
         self.content_digest = content_digest  # Only a table has one.
         self.holds_chats = holds_chats
+        self.clips = clips  # One of each kind that its first task begins with.
         self._pool, self._keyed, self._declared = pool, keyed, declared
         self._held_out: dict[tuple[Split, int], list[Task]] = {}
         self._shuffled: dict[tuple[str, Part], tuple[list[int], Iterator[int]]] = {}
@@ -103,11 +105,13 @@ class Tasks:
             declared = await handle.splits()
             if declared is not None:
                 _check_splits(spec, declared)
-            await handle.reset(some_seeds(declared, 1)[0])
+            seen = await handle.reset(some_seeds(declared, 1)[0])
+            clips = list({part.kind: part for part in seen.parts if isinstance(part, Clip)}.values())
             keyed, env = await handle.task_key() is not None, handle.env
             asks_questions = env.reference is not None and handle.max_turns == 1
             digest = getattr(env, "content_digest", None)
-            return cls(spec, pool, keyed, declared, env.reply_tokens, asks_questions, digest, bool(env.recorded_chat))
+            has_chats = bool(env.recorded_chat)
+            return cls(spec, pool, keyed, declared, env.reply_tokens, asks_questions, digest, has_chats, clips)
 
     @property
     def is_program(self) -> bool:

@@ -1,4 +1,4 @@
-"""Controls that expose a false gain: the best policy that ignores what it sees, and the model with blanked images."""
+"""Controls that expose a false gain: the best policy that ignores what it sees, and the model with an ablation."""
 
 import logging
 from collections import Counter
@@ -12,6 +12,7 @@ from worldloop.envs.program.env import Program
 from worldloop.envs.tasks import Task
 from worldloop.episode import Episode
 from worldloop.errors import EnvError, UsageError
+from worldloop.rollout.ablations import ABLATIONS
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play
 from worldloop.rollout.programs import CONSTANT_REPLY
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
-CONTROLS = ("constant", "blank_images")
+CONTROLS = ("constant", *ABLATIONS)
 MOST_CANDIDATES = 10
 
 
@@ -39,18 +40,19 @@ async def score_controls(
     agent: Agent,
     pool: EnvPool,
     concurrency: int,
-    play_blanked: Callable[[Sequence[Task]], Awaitable[Sequence[Episode]]],
+    play_ablated: Callable[[Sequence[Task], str], Awaitable[Sequence[Episode]]],
     add_custom_rewards: Callable[[EnvSpec, list[Episode]], Awaitable[list[Episode]]],
 ) -> dict[str, Row]:
-    """The scores of each control that applies, by its name. `play_blanked` has the model play with blanked images.
+    """The scores of each control that applies, by its name. `play_ablated` has the model play with an ablation.
 
     The constant's row names its `policy`. In a mix, each environment has a best one of its own.
     """
-    policies, constant, with_images = [], list[Episode](), list[Task]()
+    policies, constant, ablated = [], list[Episode](), {name: list[Task]() for name in ABLATIONS}
     for spec in dict.fromkeys(task.env for task in tasks):
         own = [task for task in tasks if task.env == spec]
-        actors, shows_images = await _survey(own, pool)
-        with_images += own * shows_images
+        actors, ablations = await _survey(own, pool)
+        for name in ablations:
+            ablated[name] += own
         scripted = replace(agent, judge=None)
         played = {name: await play(one, own, scripted, pool, concurrency=concurrency) for name, one in actors.items()}
         try:
@@ -67,29 +69,32 @@ async def score_controls(
     rows = {}
     if constant:
         rows["constant"] = score_row(constant, by_category=False) | {"policy": "; ".join(policies)}
-    if with_images:
-        rows["blank_images"] = score_row(await play_blanked(with_images), by_category=False)
+    for name in (name for name in ablated if ablated[name]):
+        rows[name] = score_row(await play_ablated(ablated[name], name), by_category=False)
     return rows
 
 
 def control_figures(controls: Mapping[str, Row]) -> Row:
     """What a summary says of them."""
-    return {f"success_{name}": controls.get(name, {}).get("success_rate") for name in CONTROLS} | {"controls": controls}
+    names = ("constant", "blank_images", *controls)
+    return {f"success_{name}": controls.get(name, {}).get("success_rate") for name in names} | {"controls": controls}
 
 
-async def _survey(tasks: Sequence[Task], pool: EnvPool) -> tuple[dict[str, Scripted], bool]:
-    """The fixed policies to try on one environment's tasks, by name, and whether any task starts with an image."""
+async def _survey(tasks: Sequence[Task], pool: EnvPool) -> tuple[dict[str, Scripted], set[str]]:
+    """The fixed policies to try on one environment's tasks, by name, and the ablations that change a task's start."""
     answers: Counter[str] = Counter()
     actions: Counter[str] = Counter()
-    shows_images = False
+    ablations: set[str] = set()
     for task in tasks:
         try:
             async with pool.borrow(task.env) as handle:
-                shows_images |= bool((await handle.reset(task.seed)).images)
+                seen = await handle.reset(task.seed)
+                ablations |= {name for name, ablation in ABLATIONS.items() if ablation.applies_to(seen)}
                 if handle.max_turns == 1 and (reference := handle.env.reference) and reference.answer:
                     answers[reference.answer] += 1
                 if isinstance(handle.env, Program):
-                    shows_images, answers[CONSTANT_REPLY] = shows_images or handle.env.has_images, 1
+                    answers[CONSTANT_REPLY] = 1
+                    ablations |= {"blank_images"} if handle.env.has_images else set()
                 actions.update(map(str, handle.env.actions))
         except EnvError:  # The model's own episodes have shown and counted it.
             continue
@@ -97,7 +102,7 @@ async def _survey(tasks: Sequence[Task], pool: EnvPool) -> tuple[dict[str, Scrip
         f"always {action}": Scripted(0.0, always=action)
         for action, _ in (answers or actions).most_common(MOST_CANDIDATES)
     }
-    return actors | ({"random": SCRIPTED["random"]} if actions and not answers else {}), shows_images
+    return actors | ({"random": SCRIPTED["random"]} if actions and not answers else {}), ablations
 
 
 def _without_statements(episode: Episode) -> Episode:

@@ -57,7 +57,8 @@ class Evaluation:
         episodes: All that were rolled out.
         usage: Each API model's requests and tokens.
         by_env: With several environments, each one's own evaluation.
-        controls: The scores of the best `constant` answer or fixed policy, and of the model with `blank_images`.
+        controls: The scores of the best `constant` answer or fixed policy, and of the model with `blank_images`,
+            `shuffled_frames` or `muted_audio`.
     """
 
     env: str
@@ -281,10 +282,10 @@ class _Job:
         if not (is_free and not (self.judge and self.judge.base_url) if self.controls is None else self.controls):
             return {}
 
-        async def play_blanked(chosen: Sequence[Task]) -> list[Episode]:
+        async def play_ablated(chosen: Sequence[Task], ablation: str) -> list[Episode]:
             played = []
             for spec, own_tasks in itertools.groupby(chosen, lambda task: task.env):
-                agent, concurrency = replace(agents[spec], blank_images=True), self.concurrency
+                agent, concurrency = replace(agents[spec], ablation=ablation), self.concurrency
                 blanked = await play_held_out(actor, [*own_tasks], self.split, agent, pool, concurrency, self.watcher)
                 played += await add_custom_rewards(spec, blanked)
             return played
@@ -293,7 +294,7 @@ class _Job:
             return await _with_rewards(episodes, rewards[spec])
 
         return await score_controls(
-            tasks, agents[tasks[0].env], pool, self.concurrency, play_blanked, add_custom_rewards
+            tasks, agents[tasks[0].env], pool, self.concurrency, play_ablated, add_custom_rewards
         )
 
     def _count_for(self, tasks: Tasks) -> int:

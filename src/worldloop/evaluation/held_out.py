@@ -114,11 +114,16 @@ async def check_rows(
 ) -> None:
     """Refuses a table with a row that the model's processor or context cannot take, unless bad rows are skipped.
 
-    Past `CHECKED_ROWS`, and with `skip_bad_rows`, such a row is named and skipped when its turn comes.
+    Past `CHECKED_ROWS`, and with `skip_bad_rows`, such a row is named and skipped when its turn comes. Any
+    environment is refused whose kinds of clip the model cannot take.
     """
     from worldloop.inference.engine import SequenceState  # It imports torch.
+    from worldloop.inference.parity import check_clips
     from worldloop.models.renderer import processor_errors
 
+    if tasks.clips:
+        with suppress(PromptError):  # That is one task's fault, and is named with it.
+            check_clips(policy, tasks.clips)
     seeds = (seeds or tasks.declared_seeds(CHECKED_ROWS))[:CHECKED_ROWS] if tasks.content_digest else []
     seeds = [] if tasks.is_program else seeds  # Its prompts are its own.
     skips, first_fault, fitting = as_switch(tasks.spec.options.get("skip_bad_rows")), "", 0

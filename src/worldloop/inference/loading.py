@@ -35,7 +35,7 @@ async def load_policy(
         log.warning("this CPU has no bfloat16 instructions, so float32 is far faster; set model.dtype=fastest")
     with policy.on_device():
         await enable_checked(policy, settings, memory, max_context)
-    if policy.uses("compact_tower") and policy.renderer.sees and policy.images.frozen:
+    if policy.uses("compact_tower") and policy.renderer.placeholder_ids and policy.images.frozen:
         compact_tower(policy.model)
     if policy.uses("kept_memory") and device.type == "cpu":
         keep_freed_memory()

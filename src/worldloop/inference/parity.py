@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import transformers
 
-from worldloop.episode import Message, Observation, Tokens, TokenTrace
+from worldloop.episode import Clip, Message, Observation, Tokens, TokenTrace
 from worldloop.errors import UsageError, first_line
 from worldloop.inference.cache_engine import CacheEngine
 from worldloop.inference.hf_engine import HfEngine
@@ -17,6 +18,7 @@ from worldloop.inference.tree_engine import TreeEngine
 from worldloop.models.base import Request, Sampling
 from worldloop.models.logprobs import Sample, logprobs, micro_batches, parity_is_lost
 from worldloop.models.policy_model import CUDA_PATH, FAST_PATH, NEED_TREE_ATTENTION, Capability, PolicyModel
+from worldloop.models.renderer import processor_errors
 from worldloop.models.shared_prefix import Span, lay_out, span_inputs
 from worldloop.recipes.schema import MemorySettings, ModelSettings
 
@@ -91,6 +93,30 @@ async def enable_checked(
                 wanted = turn_off(name, reason)
             passed |= group & wanted
     policy.enable(wanted)
+
+
+def check_clips(policy: PolicyModel, clips: Sequence[Clip]) -> None:
+    """Refuses a model that cannot take these kinds of clip, or whose fast path gives other results for them.
+
+    Most runs have none, and should neither wait for this nor fail it, so `enable_checked` leaves them out.
+    """
+    policy.renderer.check_takes(clips)
+    capabilities = policy.capabilities
+    for clip in clips if capabilities else ():
+        with processor_errors():
+            trace = policy.renderer.demonstration([Message("user", Observation(clip, "Go on."))], "Yes.")
+        with policy.on_device():
+            fast = logprobs(policy, [Sample.of(trace)], len(trace.tokens), 1.0)
+            try:
+                policy.enable(capabilities & {"flash_tower"})
+                gaps = (fast - logprobs(policy, [Sample.of(trace)], len(trace.tokens), 1.0)).abs()
+            finally:
+                policy.enable(capabilities)
+        if parity_is_lost(gaps, policy.dtype):
+            raise UsageError(
+                f"with {clip.kind}, this model's log-probabilities on the fast path differ from the plain path's by "
+                f"up to {gaps.max():.2g}; set model.fast=false"
+            )
 
 
 def _consistent(capabilities: frozenset[Capability]) -> frozenset[Capability]:

@@ -1,10 +1,10 @@
-"""vLLM as an engine: it samples token ids with log-probabilities, and loads each version of the weights."""
+"""A client of vLLM, which samples token ids with log-probabilities, scores given ones, and loads each new policy."""
 
 import asyncio
 import gc
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 from cachetools import LRUCache
+from PIL import Image
 
 from worldloop.concurrency import all_of
-from worldloop.episode import ImageSpan, Message, Observation, Reply, Tokens
+from worldloop.episode import Clip, ImageSpan, Message, Observation, Reply, Tokens
 from worldloop.errors import ModelError, RunError, UsageError
 from worldloop.inference.engine import PolicyVersion, SequenceState
 from worldloop.models.api.client import ApiClient, ApiError
@@ -23,12 +24,15 @@ from worldloop.models.base import Request, Sampling
 from worldloop.models.loading import LARGEST_FILE
 from worldloop.models.logprobs import Sample, logprobs, parity_is_lost
 from worldloop.models.policy_model import PolicyModel
+from worldloop.models.renderer import ChatRenderer
 from worldloop.reasoning.tool_calls import Json
 from worldloop.recipes.cluster import VLLM_KEY, ClusterSettings
 from worldloop.recipes.schema import Recipe
 from worldloop.recipes.sources import ModelSource
 from worldloop.runs.files import atomically, remove
 
+_GENERATE = "/inference/v1/generate"
+_SPELT_TOKENS = 1000
 _RETRIES = 3
 _MOST_BIASES = 1024  # vLLM's limit
 _NOT_FINITE = -9999.0
@@ -52,8 +56,7 @@ class VllmEngine:
         self._colocated = list(self.clients.values()) if cluster.start_vllm else []
         # Images' tokens have the lowest ids, and so are the last that the limit would leave out.
         self._bias = {str(token): -100.0 for token in policy.banned_ids[:_MOST_BIASES]}
-        self._placeholders: dict[tuple[int, int], tuple[list[int], list[int]]] = {}
-        self._urls: LRUCache[int, str] = LRUCache(_CACHED_BYTES, len)
+        self._prompts = _Prompts(policy.renderer)
 
     async def load_weights(self, version: PolicyVersion) -> None:
         """Selects a version that `VllmWeightSync` has put on every server."""
@@ -79,7 +82,7 @@ class VllmEngine:
         """Samples a reply. An episode stays with one server, which has cached its prefix."""
         url, client = list(self.clients.items())[request.episode % len(self.clients)]
         sequence = SequenceState.asked_by(request, self.policy)
-        response = await client.call("/inference/v1/generate", self._body(sequence), _RETRIES)
+        response = await client.call(_GENERATE, self._body(sequence), _RETRIES)
         try:
             choice, context = response["choices"][0], tuple(response["prompt_token_ids"])
             if choice["finish_reason"] not in ("stop", "length"):
@@ -101,10 +104,9 @@ class VllmEngine:
         await asyncio.gather(*(client.close() for client in self.clients.values()))
 
     def _body(self, sequence: SequenceState) -> Json:
-        body = {
+        return {
             "model": self._version.served_as,
-            "token_ids": self._unexpanded(sequence.context),
-            "return_token_ids": True,
+            **self._prompts.fields(sequence.context),
             "sampling_params": {
                 "max_tokens": sequence.max_tokens,
                 "temperature": sequence.sampling.temperature,
@@ -116,15 +118,72 @@ class VllmEngine:
                 **({"stop": stop, "skip_special_tokens": False} if stop else {}),
             },
         }
-        images = [{"type": "image_url", "url": self._url(span)} for span in sequence.context.image_spans]
-        return body | {"content_parts": images} if images else body
+
+
+class VllmScorer:
+    """Has a server give its log-probabilities of tokens that another model sampled. It applies no temperature."""
+
+    def __init__(self, source: ModelSource, renderer: ChatRenderer) -> None:
+        self._source = source.model_copy(update={"base_url": str(source.base_url).rstrip("/").removesuffix("/v1")})
+        self._tokenizer, self._prompts = renderer.tokenizer, _Prompts(renderer)
+
+    async def shares_vocabulary(self) -> bool:
+        """Whether the server spells the added tokens, and an even sample of the others, as the tokenizer does."""
+        count = len(self._tokenizer)
+        ids = sorted({*range(0, count, max(count // _SPELT_TOKENS, 1)), *self._tokenizer.added_tokens_decoder})
+        (spelt,) = await self._call("/detokenize", [{"tokens": ids}])
+        return isinstance(spelt, dict) and spelt.get("prompt") == self._tokenizer.decode(ids)
+
+    async def logprobs(self, samples: Sequence[Sample]) -> torch.Tensor:
+        """[reply tokens]"""
+        settings = {"sampling_params": {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}}
+        responses = await self._call(_GENERATE, [self._prompts.fields(one.tokens) | settings for one in samples])
+        values, url = list[float](), self._source.base_url
+        for sample, response in zip(samples, responses, strict=True):
+            try:
+                if tuple(response["prompt_token_ids"]) != (ids := sample.tokens.ids):
+                    raise UsageError(
+                        f"vLLM at {url} makes other tokens of an image; serve it with the student's processor"
+                    )
+                values += [float(response["prompt_logprobs"][at][str(ids[at])]["logprob"]) for at in sample.targets]
+            except (LookupError, TypeError, ValueError):
+                raise UsageError(f"{url} gave no log-probabilities of a prompt; is it vLLM 0.35 or later?") from None
+        return torch.tensor(values)
+
+    async def _call(self, route: str, bodies: Sequence[Json]) -> list[Any]:
+        client, slots = ApiClient(self._source), asyncio.Semaphore(self._source.concurrency)
+
+        async def call(body: Json) -> Any:
+            async with slots:
+                return await client.call(route, {"model": self._source.name, **body}, self._source.retries)
+
+        try:
+            return await all_of([call(body) for body in bodies])
+        except ModelError as error:
+            raise UsageError(f"{error}\nA teacher in an rl stage needs a vLLM server with --enable-scale-out") from None
+        finally:
+            await client.close()
+
+
+class _Prompts:
+    """Writes tokens with their images as the fields of a request."""
+
+    def __init__(self, renderer: ChatRenderer) -> None:
+        self._renderer = renderer
+        self._placeholders: dict[tuple[int, int], tuple[list[int], list[int]]] = {}
+        self._urls: LRUCache[int, str] = LRUCache(_CACHED_BYTES, len)
+
+    def fields(self, tokens: Tokens) -> Json:
+        fields = {"token_ids": self._unexpanded(tokens), "return_token_ids": True}
+        images = [{"type": "image_url", "url": self._url(span)} for span in tokens.image_spans]
+        return fields | {"content_parts": images} if images else fields
 
     def _unexpanded(self, context: Tokens) -> list[int]:
         """The server's processor expands each image's placeholder itself."""
-        renderer, ids, done = self.policy.renderer, list(context.ids), 0
+        renderer, ids, done = self._renderer, list(context.ids), 0
         for span in context.image_spans:
-            if (size := span.image.size) not in self._placeholders:
-                self._placeholders[size] = renderer.placeholder(span.image)
+            if (size := _image(span).size) not in self._placeholders:
+                self._placeholders[size] = renderer.placeholder(_image(span))
             short, long = self._placeholders[size]
             start = ids.index(renderer.image_id, done) - long.index(renderer.image_id)
             ids[start : start + len(long)], done = short, start + len(short)
@@ -132,10 +191,16 @@ class VllmEngine:
 
     def _url(self, span: ImageSpan) -> str:
         if (url := self._urls.get(span.digest)) is None:
-            url = data_url(span.image)
+            url = data_url(_image(span))
             with suppress(ValueError):  # It is larger than the whole cache.
                 self._urls[span.digest] = url
         return url
+
+
+def _image(span: ImageSpan) -> Image.Image:
+    if isinstance(span.image, Clip):
+        raise UsageError(f"worldloop sends vLLM no {span.image.kind}; only a local model can take it")
+    return span.image
 
 
 class VllmWeightSync:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from worldloop.episode import FROM_TABLE, ImageSpan
 from worldloop.models.cpu import tower_weights
+from worldloop.models.processor_inputs import PROCESSORS
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,8 @@ class FeatureCache:
 
     @cached_property
     def folder(self) -> Path:
-        settings = [_tower_settings(self._model.config.to_dict()), self._processor.image_processor.to_dict()]
+        parts = [getattr(self._processor, name) for name in PROCESSORS.values() if hasattr(self._processor, name)]
+        settings = [_tower_settings(self._model.config.to_dict()), *(part.to_dict() for part in parts)]
         computed_by = [str(self._dtype), self._model.device.type, transformers.__version__]
         digest = hashlib.sha256(json.dumps([settings, computed_by], sort_keys=True, default=str).encode())
         for weight in tower_weights(self._model):

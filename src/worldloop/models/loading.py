@@ -1,4 +1,4 @@
-"""Loads any transformers causal LM or image-text model, and saves one back."""
+"""Loads any transformers causal LM or multimodal model, and saves one back."""
 
 import contextlib
 import json
@@ -75,7 +75,8 @@ def assemble_policy(
         warn_of_small_images(model.config, settings.processor, hub)
 
     frozen_vision = settings.name != NANO if settings.freeze_vision is None else settings.freeze_vision
-    trained = [model.get_decoder(), model.get_output_embeddings()] if renderer.sees and frozen_vision else [model]
+    text_only = renderer.placeholder_ids and frozen_vision
+    trained = [model.get_decoder(), model.get_output_embeddings()] if text_only else [model]
     model.requires_grad_(False)
     for part in trained if training and not settings.lora else ():
         part.requires_grad_(True)
@@ -184,16 +185,20 @@ def _from_pretrained(source: str, loading: _Loading) -> tuple[Any, Any]:
             "Check the spelling, your connection and your access. An API model needs its base URL.\n"
             + first_line(error)
         ) from error
+    # Of Qwen2.5-Omni, only the part that writes text is loaded.
+    part = {"config": (config := config.thinker_config)} if hasattr(config, "thinker_config") else {}
     own_classes = (getattr(config, "auto_map", None) or {}) if hub["trust_remote_code"] else {}
     sees = (
         type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         or "AutoModelForImageTextToText" in own_classes
     )
     writes = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_classes
-    if config.is_encoder_decoder or not (sees or writes):
+    hears = not (sees or writes) and type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    if config.is_encoder_decoder or not (sees or writes or hears):
         raise UsageError(f"{source} is a {config.model_type} model; choose a causal LM or an image-text model")
     model_class = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    processor_class = transformers.AutoProcessor if sees else transformers.AutoTokenizer
+    model_class = transformers.AutoModelForMultimodalLM if hears else model_class
+    processor_class = transformers.AutoProcessor if sees or hears else transformers.AutoTokenizer
 
     def without_weights() -> Any:
         with torch.device("meta"):
@@ -209,7 +214,7 @@ def _from_pretrained(source: str, loading: _Loading) -> tuple[Any, Any]:
                 )
             return model, processor
         # By default transformers swaps in kernels from the hub, which need a network and may have no backward pass.
-        arguments = {**hub, "dtype": loading.dtype, "use_kernels": False}
+        arguments = {**hub, **part, "dtype": loading.dtype, "use_kernels": False}
         if not loading.quantizes:
             return model_class.from_pretrained(source, **arguments), processor
         assert isinstance(loading.dtype, torch.dtype)

@@ -1,5 +1,9 @@
-"""`nano`: a stock LLaVA (a SigLIP tower and a Llama decoder), small enough to train from scratch on a CPU."""
+"""`nano`: a stock model, small enough to train from scratch on a CPU.
 
+It is a LLaVA, with a SigLIP tower and a Llama decoder. For video or audio, it is Qwen2.5-Omni's text-writing part.
+"""
+
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,7 +16,9 @@ import transformers
 from PIL import Image
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from worldloop.episode import Observation
+from worldloop.clips import Audio, Video
+from worldloop.episode import Clip, Media, Observation
+from worldloop.errors import UsageError
 from worldloop.models.renderer import template_text
 from worldloop.recipes.schema import NanoSettings
 
@@ -39,6 +45,11 @@ _MOST_PIECES = 768
 _LONGEST_PIECE = 200  # characters
 _HEAD_SIZE = 32
 _VISION_WIDTH = 64
+_MEL_BINS = 32
+_OMNI_TOKENS = {
+    **{f"{kind}_token": f"<{kind}>" for kind in ("image", "video", "audio")},
+    **{f"{kind}_{end}_token": f"<|{kind}_{end}|>" for kind in ("vision", "audio") for end in ("bos", "eos")},
+}
 
 
 @torch.no_grad()
@@ -101,8 +112,33 @@ def build_nano(folder: Path, corpus: Sequence[Observation], settings: NanoSettin
     """Saves an untrained model, which then loads as any other does. `corpus` shapes its tokenizer and processor."""
     transformers.logging.disable_progress_bar()
     tokenizer = nano_tokenizer(sample.text for sample in corpus)
-    colours = _colour_statistics([image for sample in corpus for image in sample.images])
-    side = settings.patches * settings.patch_pixels
+    media = [one for sample in corpus for one in sample.media]
+    build = _omni if any(isinstance(one, Clip) for one in media) else _llava
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model, processor = build(tokenizer, media, settings)
+        if settings.copying:
+            plant_induction_heads(model.get_decoder(), model.get_output_embeddings())
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+
+
+def _text_settings(tokenizer: Any, settings: NanoSettings) -> dict[str, Any]:
+    return {
+        "vocab_size": len(tokenizer),
+        "hidden_size": settings.width,
+        "intermediate_size": 2 * settings.width,
+        "num_hidden_layers": settings.layers,
+        "num_attention_heads": settings.width // _HEAD_SIZE,
+        "max_position_embeddings": 4096,
+        "initializer_range": (3 * settings.width) ** -0.5,  # the usual 0.02 is meant for widths near 1,000
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+
+
+def _llava(tokenizer: Any, media: Sequence[Media], settings: NanoSettings) -> tuple[Any, Any]:
+    colours, side = _colour_statistics(media), settings.patches * settings.patch_pixels
     processor = transformers.LlavaProcessor(
         transformers.SiglipImageProcessor(size={"height": side, "width": side}, **colours),
         tokenizer,
@@ -120,16 +156,7 @@ def build_nano(folder: Path, corpus: Sequence[Observation], settings: NanoSettin
         vision_use_head=False,
     )
     text = transformers.LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=settings.width,
-        intermediate_size=2 * settings.width,
-        num_hidden_layers=settings.layers,
-        num_attention_heads=settings.width // _HEAD_SIZE,
-        max_position_embeddings=4096,
-        initializer_range=(3 * settings.width) ** -0.5,  # the usual 0.02 is meant for widths near 1,000
-        bos_token_id=None,
-        eos_token_id=tokenizer.eos_token_id,
-        **(_INDUCTION_CONFIG if settings.copying else {}),
+        **_text_settings(tokenizer, settings), **(_INDUCTION_CONFIG if settings.copying else {})
     )
     config = transformers.LlavaConfig(
         vision_config=vision,
@@ -139,14 +166,48 @@ def build_nano(folder: Path, corpus: Sequence[Observation], settings: NanoSettin
         vision_feature_layer=-1,
         vision_feature_select_strategy="full",
     )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        model = transformers.LlavaForConditionalGeneration(config)
-        model.get_encoder("image").embeddings.position_embedding.weight.data = _smooth_positions(settings.patches)
-        if settings.copying:
-            plant_induction_heads(model.get_decoder(), model.get_output_embeddings())
-    model.save_pretrained(folder)
-    processor.save_pretrained(folder)
+    model = transformers.LlavaForConditionalGeneration(config)
+    model.get_encoder("image").embeddings.position_embedding.weight.data = _smooth_positions(settings.patches)
+    return model, processor
+
+
+def _omni(tokenizer: Any, media: Sequence[Media], settings: NanoSettings) -> tuple[Any, Any]:
+    """Two frames become about `patches` squared tokens, and a second of sound 25."""
+    if settings.copying:
+        raise UsageError("a nano model for video or audio has no heads that copy; set model.nano.copying=false")
+    tokenizer.add_special_tokens({"extra_special_tokens": list(_OMNI_TOKENS.values())})
+    tokenizer._set_model_specific_special_tokens(_OMNI_TOKENS)
+    ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in _OMNI_TOKENS.items()}
+    patch, area = settings.patch_pixels, (settings.patches * settings.patch_pixels) ** 2
+    pixels = {"size": {"shortest_edge": area, "longest_edge": area}, "patch_size": patch, "merge_size": 1}
+    pixels |= _colour_statistics(media)
+    seconds = math.ceil(max((one.duration for one in media if isinstance(one, Audio)), default=1))
+    processor = transformers.Qwen2_5OmniProcessor(
+        transformers.Qwen2VLImageProcessor(**pixels),
+        transformers.Qwen2VLVideoProcessor(**pixels),
+        transformers.WhisperFeatureExtractor(feature_size=_MEL_BINS, chunk_length=2 * seconds),
+        tokenizer,
+        template_text("nano_clips"),
+    )
+    heads, scale = _VISION_WIDTH // _HEAD_SIZE, {"initializer_range": (3 * _VISION_WIDTH) ** -0.5}
+    vision = {"depth": 1, "hidden_size": _VISION_WIDTH, "intermediate_size": 2 * _VISION_WIDTH, "num_heads": heads}
+    vision |= {"patch_size": patch, "spatial_merge_size": 1, "out_hidden_size": settings.width}
+    audio = {"num_mel_bins": _MEL_BINS, "d_model": _VISION_WIDTH, "encoder_ffn_dim": 2 * _VISION_WIDTH}
+    audio |= {"encoder_layers": 1, "encoder_attention_heads": heads, "output_dim": settings.width}
+    rope = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [4, 6, 6]}
+    text = _text_settings(tokenizer, settings)
+    config = transformers.Qwen2_5OmniThinkerConfig(
+        audio_config={**audio, **scale},
+        vision_config={**vision, **scale, "fullatt_block_indexes": [0]},
+        text_config=text | {"num_key_value_heads": text["num_attention_heads"], "rope_parameters": rope},
+        position_id_per_seconds=2,
+        initializer_range=text["initializer_range"],
+        **{f"{kind}_token_index": ids[f"{kind}_token"] for kind in ("image", "video", "audio")},
+        vision_start_token_id=ids["vision_bos_token"],
+        audio_start_token_id=ids["audio_bos_token"],
+        audio_end_token_id=ids["audio_eos_token"],
+    )
+    return transformers.Qwen2_5OmniThinkerForConditionalGeneration(config), processor
 
 
 def _smooth_positions(patches: int) -> torch.Tensor:
@@ -160,9 +221,10 @@ def _smooth_positions(patches: int) -> torch.Tensor:
     return 0.7 * (rows[:, None] + columns[None]).flatten(0, 1)
 
 
-def _colour_statistics(images: Sequence[Image.Image]) -> dict[str, list[float]]:
+def _colour_statistics(media: Sequence[Media]) -> dict[str, list[float]]:
     """Normalising by these brings the background near zero, so that objects stand out from the first step."""
-    if not images:
+    shown = [one.frames if isinstance(one, Video) else [one] for one in media]
+    if not (images := [image for each in shown for image in each if isinstance(image, Image.Image)]):
         return {}
     pixels = np.concatenate([np.asarray(image.resize((32, 32))).reshape(-1, 3) for image in images]) / 255
     return {"image_mean": pixels.mean(0).round(3).tolist(), "image_std": pixels.std(0).clip(0.1).round(3).tolist()}

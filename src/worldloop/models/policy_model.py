@@ -43,6 +43,8 @@ NEED_TREE_ATTENTION = (FAST_PATH | CUDA_PATH) - {
     "kept_memory",
     "flash_tower",
 }
+AUDIO = "encoded_audio"
+"""The key of encoded audio among a call's inputs. Unlike images and video, it has no argument in transformers."""
 _NEVER = -1e9  # not -inf, which would make the entropy NaN
 _SMALLEST = 64
 SHRINK_THE_MODEL = f"set memory.activation_checkpointing=true, or use model.lora or a smaller model {NEW_RUN}"
@@ -139,9 +141,21 @@ class PolicyModel:
             hidden.append(arguments[0].flatten(0, 1).index_select(0, picks))
             return hidden[0][None] if logits else hidden[0][None, :0]
 
+        arguments = {"use_cache": False, **inputs}
+        audio = self._with_audio(inputs["input_ids"], arguments.pop(AUDIO)) if AUDIO in inputs else nullcontext()
         # A hook, and not a call to the bare decoder, keeps whatever the model does to its logits afterwards.
-        with self.head.register_forward_pre_hook(pick), self.running(), forwards or self._fused:
-            return self.model(**{"use_cache": False, **inputs}).logits.squeeze(0), hidden[0]
+        with self.head.register_forward_pre_hook(pick), audio, self.running(), forwards or self._fused:
+            return self.model(**arguments).logits.squeeze(0), hidden[0]
+
+    def _with_audio(self, ids: Tensor, features: Tensor) -> AbstractContextManager[Any]:
+        """Puts the features [tokens, width] in place of the embeddings of the audio's placeholder tokens."""
+
+        def place(_: nn.Module, arguments: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            embeddings, is_audio = named["inputs_embeds"], ids == self.renderer.placeholder_ids["audio"]
+            placed = embeddings.masked_scatter(is_audio[..., None], features.to(embeddings.dtype))
+            return arguments, named | {"inputs_embeds": placed}
+
+        return self.model.get_decoder().register_forward_pre_hook(place, with_kwargs=True)
 
     @contextmanager
     def running(self) -> Iterator[None]:

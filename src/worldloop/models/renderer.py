@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -15,8 +15,20 @@ from cachetools import LRUCache
 from jinja2 import TemplateError
 from PIL import Image
 
-from worldloop.episode import Call, Chat, ImageSpan, Message, Observation, Tokens, TokenTrace, image_digest
+from worldloop.episode import (
+    Call,
+    Chat,
+    ImageSpan,
+    Media,
+    Message,
+    Observation,
+    Tokens,
+    TokenTrace,
+    image_digest,
+    kind_of,
+)
 from worldloop.errors import ContextFull, PromptError, RunError, UsageError, first_line
+from worldloop.models.processor_inputs import media_arguments, placeholder_ids, processed
 from worldloop.models.tool_templates import (
     RESULT_CLOSE,
     RESULT_OPEN,
@@ -48,6 +60,7 @@ _PREFILL = re.compile(r"<think>\s*(?:</think>\s*)?\Z")
 _MEDIA_TOKEN = re.compile(r"(?:image|video|audio|vision|boi|eoi)\w*_token_(?:id|index)$")
 _TAG = re.compile(r"<.+>|\[.+\]")
 _CACHED_TOKENS = 500_000
+_CACHED_SIZES = 10_000
 _UTF8_BYTES = 4
 _LEAD_CHARACTERS = 64
 
@@ -85,7 +98,8 @@ class ChatRenderer:
         self.thinks = "<think>" in template
         for name in (name for name in self._arguments if not re.search(rf"\b{re.escape(name)}\b", template)):
             log.warning("the model's chat template does not read %s, so that setting has no effect", name)
-        self.image_id: int = getattr(config, "image_token_id", -1) if self.sees else -1
+        self.placeholder_ids = placeholder_ids(processor, config)
+        self.image_id = self.placeholder_ids.get("image", -1)
 
         added = self.tokenizer.added_tokens_decoder.values()
         self._special = re.compile(any_of(token.content for token in added if token.special))
@@ -97,7 +111,7 @@ class ChatRenderer:
         self._call_markup = re.compile(any_of(tags))
         self._escaped_markup = re.compile(any_of(_broken(self._call_markup, tag) for tag in tags))
         self._encoded: LRUCache[object, tuple[int, ...]] = LRUCache(_CACHED_TOKENS, len)
-        self._image_lengths: dict[tuple[int, int], int] = {}
+        self._image_lengths: LRUCache[Hashable, int] = LRUCache(_CACHED_SIZES)
         self._resized: dict[tuple[int, int], tuple[int, int]] = {}
         self._has_system_role = self._accepts_system_role()
 
@@ -238,24 +252,24 @@ class ChatRenderer:
         prose, calls = (self.native_tools.read if self.native_tools else read_calls)(answer, tools)
         return (thought + prose)[len(self.prefill) :], tuple(map(self._unescape_call, calls))
 
-    def process_images(self, rows: Sequence[Sequence[Image.Image]]) -> dict[str, Any]:
-        """The processor's tensors for rows of images, with a stand-in for each row's text."""
-        texts = {len(row): "" for row in rows}
-        for count in texts:
-            texts[count] = self._render([Message("user", Observation(*[rows[0][0]] * count))])
-        images = [list(row) for row in rows]
-        text = [texts[len(row)] for row in rows]
-        return dict(self.processor(text=text, images=images, padding=True, return_tensors="pt"))
+    def process_images(self, rows: Sequence[Sequence[Media]]) -> dict[str, Any]:
+        """The processor's tensors for rows of images and clips, with a stand-in for each row's text."""
+        kinds = [tuple(map(kind_of, row)) for row in rows]
+        texts = {
+            key: self._render([Message("user", Observation(*row))])
+            for key, row in dict(zip(kinds, rows, strict=True)).items()
+        }
+        return processed(self.processor, [texts[key] for key in kinds], rows)
 
     def resized(self, size: tuple[int, int]) -> tuple[int, int]:
         """The width and height that the processor scales an image of this size to."""
         if size not in self._resized:
             resizer = getattr(self.processor, "image_processor", None)
-            processed = self.process_images([[Image.new("RGB", size)]]) if resizer else {}
-            if resizer and "image_grid_thw" in processed:
-                height, width = (processed["image_grid_thw"][0, 1:] * resizer.patch_size).tolist()
-            elif resizer and processed["pixel_values"].shape[:-3].numel() == 1 and not _crops(resizer):
-                height, width = processed["pixel_values"].shape[-2:]
+            tensors = self.process_images([[Image.new("RGB", size)]]) if resizer else {}
+            if resizer and "image_grid_thw" in tensors:
+                height, width = (tensors["image_grid_thw"][0, 1:] * resizer.patch_size).tolist()
+            elif resizer and tensors["pixel_values"].shape[:-3].numel() == 1 and not _crops(resizer):
+                height, width = tensors["pixel_values"].shape[-2:]
             else:
                 raise UsageError(
                     "this model's processor does not scale an image to one size, so agent.coordinates cannot be "
@@ -295,12 +309,7 @@ class ChatRenderer:
 
     def _encode(self, messages: Sequence[Message], tools: Tools, after: Message | None = None) -> Tokens:
         """The whole conversation, or the part of it that follows the reply `after`."""
-        images = [image for message in messages for image in message.content.images]
-        if images and not self.sees:
-            raise UsageError(
-                "the environment shows images, and this model reads only text; "
-                "choose a vision-language model, or the option view=text in the grid games"
-            )
+        self.check_takes(images := [media for message in messages for media in message.content.media])
         # The ids depend on the images' sizes, and not on their pixels.
         shape = [
             (m.role, m.calls, *(part if isinstance(part, str) else part.size for part in m.content.parts))
@@ -313,9 +322,23 @@ class ChatRenderer:
                 self._encoded[key] = ids
         return Tokens(ids, tuple(ImageSpan(image, image_digest(image), self.length_of(image)) for image in images))
 
-    def _ids_of(self, text: str, images: Sequence[Image.Image] = ()) -> tuple[int, ...]:
+    def check_takes(self, media: Sequence[Media]) -> None:
+        for kind in sorted(set(map(kind_of, media)) - self.placeholder_ids.keys()):
+            takes = " and ".join(["text", *self.placeholder_ids]).replace("image", "images")
+            if kind == "image":
+                raise UsageError(
+                    f"the environment shows images, and this model reads only {takes}; "
+                    "choose a vision-language model, or the option view=text in the grid games"
+                )
+            example = "SmolVLM2 or Qwen2.5-VL" if kind == "video" else "Qwen2-Audio or Qwen2.5-Omni"
+            raise UsageError(
+                f"the environment has {kind}, and this model reads only {takes}; choose one like {example}"
+            )
+
+    def _ids_of(self, text: str, images: Sequence[Media] = ()) -> tuple[int, ...]:
         if images:
-            return tuple(map(int, self.processor(text=[text], images=[images], add_special_tokens=False).input_ids[0]))
+            arguments = media_arguments(self.processor, [images])
+            return tuple(map(int, self.processor(text=[text], add_special_tokens=False, **arguments).input_ids[0]))
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
     def _prepared(self, messages: Sequence[Message], tools: Tools, is_native: bool) -> tuple[Sequence[Message], Tools]:
@@ -334,10 +357,13 @@ class ChatRenderer:
             return native.after(self._escape_calls(after.calls), messages, tools)
         return self._render([*_EXCHANGE, *messages]).partition(_SENTINEL)[2]
 
-    def length_of(self, image: Image.Image) -> int:
-        if image.size not in self._image_lengths:
-            self._image_lengths[image.size] = int((self.process_images([[image]])["input_ids"] == self.image_id).sum())
-        return self._image_lengths[image.size]
+    def length_of(self, image: Media) -> int:
+        if (length := self._image_lengths.get(image.size)) is None:
+            ids = self.process_images([[image]])["input_ids"]
+            length = self._image_lengths[image.size] = int((ids == self.placeholder_ids[kind_of(image)]).sum())
+            if not length:
+                raise PromptError(f"the model's chat template and processor make no tokens of this {kind_of(image)}")
+        return length
 
     def _render(self, messages: Sequence[Message], tools: Tools = (), add_generation_prompt: bool = True) -> str:
         if messages[0].role == "system" and not self._has_system_role:
@@ -356,12 +382,12 @@ class ChatRenderer:
         )
 
     def _content(self, content: Observation) -> Any:
-        if not self.sees:
+        if not self.placeholder_ids:
             return self._escape_special_tokens(content.text)
         parts: list[dict[str, str]] = []
         for part in content.parts or ("",):
             if not isinstance(part, str):
-                parts.append({"type": "image"})
+                parts.append({"type": kind_of(part)})
             elif parts and parts[-1]["type"] == "text":
                 parts[-1]["text"] += "\n" + self._escape_special_tokens(part)
             else:

@@ -4,21 +4,26 @@ Sorted sequences are a depth-first walk of their prefix tree, and a forward call
 prefixes that several calls need run forward once before them, and backward once after them.
 """
 
+import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from worldloop.episode import ImageSpan, Tokens
+from worldloop.episode import ImageSpan, Tokens, kind_of
+from worldloop.errors import UsageError
 from worldloop.models.attention import AttentionMetadata, Integers, QueryChunk
-from worldloop.models.policy_model import PolicyModel
+from worldloop.models.policy_model import AUDIO, PolicyModel
 from worldloop.models.vision import TOKEN_TYPE_KEYS, pixel_inputs
 
 States = dict[nn.Module, tuple[Tensor, Tensor]]
+
+_TOKEN_TYPES = {"audio": 3, "video": 2, "image": 1}  # as transformers numbers them
 
 
 def plain_inputs(policy: PolicyModel, rows: Sequence[Tokens], padding: Literal["left", "right"]) -> dict[str, Any]:
@@ -30,15 +35,21 @@ def plain_inputs(policy: PolicyModel, rows: Sequence[Tokens], padding: Literal["
         columns = slice(0, len(row)) if padding == "right" else slice(width - len(row), width)
         ids[index, columns], mask[index, columns] = torch.tensor(row.ids), 1
     inputs, encoded = {"input_ids": ids, "attention_mask": mask}, {}
-    token_types = (ids == policy.renderer.image_id).long()
-    if policy.uses("image_cache"):
+    token_types = torch.from_numpy(_token_types(policy, ids.numpy()))
+    spans = [span for row in rows for span in row.image_spans]
+    kinds = {kind_of(span.image) for span in spans}
+    if policy.uses("image_cache") and "audio" not in kinds:  # `generate` cannot be given encoded audio.
         encoded = encoded_images(policy, [Span(lay_out(policy, row), 0, len(row)) for row in rows])
         if encoded and policy.rope_index:
-            grids = [policy.images.grid(span) for row in rows for span in row.image_spans]
-            inputs |= {"image_grid_thw": torch.cat(grids), "mm_token_type_ids": token_types}
+            inputs |= policy.images.position_inputs(spans)
+            inputs |= (
+                {"mm_token_type_ids": token_types} if "mm_token_type_ids" in _parameters(policy.rope_index) else {}
+            )
         elif encoded and policy.two_way:
             inputs |= dict.fromkeys(policy.images.token_type_keys, token_types)
     elif images := [[span.image for span in row.image_spans] for row in rows if row.image_spans]:
+        if kinds >= {"image", "video"} and policy.renderer.placeholder_ids["video"] == policy.renderer.image_id:
+            raise UsageError("this model's processor takes images or videos, and not both at once; set model.fast=true")
         processed = policy.renderer.process_images(images)
         inputs |= pixel_inputs(processed) | {key: token_types for key in TOKEN_TYPE_KEYS if key in processed}
     return {key: value.to(policy.device) for key, value in inputs.items()} | encoded
@@ -70,21 +81,41 @@ class Span(NamedTuple):
 def prefix_keys(policy: PolicyModel, tokens: Tokens) -> Integers:
     """The ids, with a number for its image in place of each placeholder token."""
     keys, spans = np.array(tokens.ids, dtype=np.int64), tokens.image_spans
-    keys[keys == policy.renderer.image_id] = np.repeat([-1 - p.digest for p in spans], [p.length for p in spans])
+    if spans:
+        keys[_token_types(policy, keys) > 0] = np.repeat([-1 - p.digest for p in spans], [p.length for p in spans])
     return keys
+
+
+def _token_types(policy: PolicyModel, ids: Integers) -> Integers:
+    """0 for text. Frames that take the images' placeholder count as images."""
+    types, placeholders = np.zeros_like(ids), policy.renderer.placeholder_ids
+    for kind in (kind for kind in _TOKEN_TYPES if kind in placeholders):
+        types[ids == placeholders[kind]] = _TOKEN_TYPES[kind]
+    return types
 
 
 def lay_out(policy: PolicyModel, tokens: Tokens) -> Layout:
     ids = np.array(tokens.ids, dtype=np.int64)
-    is_image, positions = ids == policy.renderer.image_id, np.arange(len(ids))[None]
-    edges = np.flatnonzero(np.diff(is_image, prepend=False, append=False)).tolist() if policy.two_way else []
+    types, positions = _token_types(policy, ids), np.arange(len(ids))[None]
+    is_visual = (types > 0) & (types != _TOKEN_TYPES["audio"]) if policy.two_way else None
+    edges = [] if is_visual is None else np.flatnonzero(np.diff(is_visual, prepend=False, append=False)).tolist()
     if rope_index := policy.rope_index:
-        grids = torch.cat([policy.images.grid(span) for span in tokens.image_spans]) if tokens.image_spans else None
-        kinds = torch.from_numpy(is_image)[None].int()
-        positions = rope_index(torch.from_numpy(ids)[None], mm_token_type_ids=kinds, image_grid_thw=grids)[0]
-        positions = positions[:, 0].numpy()
+        known = policy.images.position_inputs(tokens.image_spans)
+        known |= {"second_per_grids": known["video_second_per_grid"]} if "video_second_per_grid" in known else {}
+        known |= {"mm_token_type_ids": torch.from_numpy(types)[None], "attention_mask": torch.ones(1, len(ids)).long()}
+        wanted = {key: value for key, value in known.items() if key in _parameters(rope_index)}
+        positions = rope_index(torch.from_numpy(ids)[None], **wanted)[0][:, 0].numpy()
     two_way = list(map(range, edges[::2], edges[1::2]))
-    return Layout(ids, prefix_keys(policy, tokens), positions, np.flatnonzero(is_image), tokens.image_spans, two_way)
+    return Layout(ids, prefix_keys(policy, tokens), positions, np.flatnonzero(types), tokens.image_spans, two_way)
+
+
+def _parameters(method: Any) -> Collection[str]:
+    return _parameters_of(method.__func__)
+
+
+@cache
+def _parameters_of(function: Callable[..., Any]) -> Collection[str]:
+    return inspect.signature(function).parameters
 
 
 def span_inputs(
@@ -106,22 +137,27 @@ def span_inputs(
 
 
 def encoded_images(policy: PolicyModel, spans: Sequence[Span]) -> dict[str, Any]:
-    """The argument that gives the model features for the spans' placeholder tokens, in place of pixels."""
-    offsets: dict[ImageSpan, int] = {}
-    tokens: list[int] = []
-    total = 0
+    """The arguments that give the model features for the spans' placeholder tokens, in place of pixels or samples."""
+    renderer, stretches = policy.renderer, dict[str, list[tuple[ImageSpan, range]]]()
     for layout, start, stop in spans:
         first, last = layout.image_tokens.searchsorted((start, stop)).tolist()
         for span in layout.image_spans:
             if own := range(max(first, 0), min(last, span.length)):
-                if span not in offsets:
-                    offsets[span], total = total, total + span.length
-                tokens += range(offsets[span] + own.start, offsets[span] + own.stop)
+                kind = kind_of(span.image)
+                kind = "image" if renderer.placeholder_ids[kind] == renderer.image_id else kind
+                stretches.setdefault(kind, []).append((span, own))
             first, last = first - span.length, last - span.length
-    if not tokens:
-        return {}
-    with policy.running():
-        return {"mm_encoder_outputs": {"image": policy.images.outputs(list(offsets), policy.indices(tokens))}}
+    inputs: dict[str, Any] = {}
+    for kind, found in stretches.items():
+        distinct = list(dict.fromkeys(span for span, _ in found))
+        offsets = dict(zip(distinct, itertools.accumulate((span.length for span in distinct), initial=0), strict=False))
+        tokens = policy.indices(np.concatenate([offsets[span] + np.arange(own.start, own.stop) for span, own in found]))
+        with policy.running():
+            if kind == "audio":
+                inputs[AUDIO] = policy.images.features(distinct, tokens)[0]
+            else:
+                inputs.setdefault("mm_encoder_outputs", {})[kind] = policy.images.outputs(distinct, tokens)
+    return inputs
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
-"""Images to the features that fill their placeholder tokens, with a cache."""
+"""Images, video and audio to the features that fill their placeholder tokens, with a cache."""
 
 import itertools
 import logging
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -15,15 +15,19 @@ from PIL import Image
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from worldloop.episode import ImageSpan
+from worldloop.episode import ImageSpan, kind_of
+from worldloop.errors import RunError
 from worldloop.models.cpu import tower_weights
 from worldloop.models.feature_cache import FeatureCache
+from worldloop.models.fused_layers import PatchedForwards
 from worldloop.models.renderer import ChatRenderer
 
 log = logging.getLogger(__name__)
 
 TOKEN_TYPE_KEYS = ("mm_token_type_ids", "token_type_ids")
 _TEXT_KEYS = ("input_ids", "attention_mask", *TOKEN_TYPE_KEYS)
+_SECONDS_KEYS = ("second_per_grid_ts", "video_second_per_grid")
+_CACHED_SIZES = 10_000
 GPU_BATCH_TOKENS = 4096  # of placeholder tokens, which a frozen tower encodes at once
 
 Tensors = dict[str, Tensor]
@@ -75,8 +79,8 @@ class ImageEncoder:
         self.frozen, self.cache_bytes, self.device = frozen, cache_bytes, device
         self._model, self._renderer, self._on_disk = model, renderer, on_disk
         self._cache: LRUCache[int, Tensors] = LRUCache(cache_bytes, lambda found: sum(x.nbytes for x in found.values()))
-        self._grids: dict[tuple[int, int], Tensor] = {}
-        self._returns_lists: bool | None = None  # A model takes features in the form that its tower gives them.
+        self._shapes: LRUCache[Hashable, Tensors] = LRUCache(_CACHED_SIZES)
+        self._returns_lists: dict[str, bool] = {}  # A model takes features in the form that its tower gives them.
 
     def on(self, twin: Any) -> "ImageEncoder":
         """The encoder for a copy of the model. They share it if they share all the tower's weights."""
@@ -93,25 +97,35 @@ class ImageEncoder:
     def clear(self) -> None:
         self._cache.clear()
 
-    def grid(self, span: ImageSpan) -> Tensor:
-        """[1, 3]: the image's patches in time, height and width, for multimodal positions."""
-        if (size := span.image.size) not in self._grids:
-            self._grids[size] = self._renderer.process_images([[span.image]])["image_grid_thw"]
-        return self._grids[size]
+    def position_inputs(self, image_spans: Sequence[ImageSpan]) -> Tensors:
+        """What multimodal positions depend on: each grid of patches, a video's seconds, and a sound's length."""
+        found: dict[str, list[Tensor]] = {}
+        for span in image_spans:
+            if (shapes := self._shapes.get(span.image.size)) is None:
+                processed = self._renderer.process_images([[span.image]])
+                shapes = {key: one for key, one in processed.items() if key.endswith(("_grid_thw", *_SECONDS_KEYS))}
+                if "feature_attention_mask" in processed:
+                    shapes["audio_seqlens"] = processed["feature_attention_mask"].sum(-1)
+                self._shapes[span.image.size] = shapes
+            for key, value in shapes.items():
+                found.setdefault(key, []).append(value)
+        return {key: torch.cat(values) for key, values in found.items()}
+
+    def features(self, image_spans: Sequence[ImageSpan], tokens: Tensor) -> Tensor:
+        """[depths, tokens, width]. `tokens` index the placeholder tokens of `image_spans`, laid end to end."""
+        pairs = list(zip(image_spans, self._cached(image_spans), strict=True))
+        if self.frozen:
+            return torch.cat([cached["features"] for _, cached in pairs], dim=1).index_select(1, tokens)
+        runs = [list(run) for _, run in itertools.groupby(pairs, lambda pair: pair[0].image.size)]
+        encoded = [self._encode(run[0][0], [pixels for _, pixels in run]) for run in runs]
+        return torch.cat(encoded, dim=1).index_select(1, tokens)
 
     def outputs(self, image_spans: Sequence[ImageSpan], tokens: Tensor) -> Any:
-        """The tower's output for `tokens`, which index the placeholder tokens of `image_spans`, laid end to end."""
-        if self.frozen:
-            table = torch.cat([cached["features"] for cached in self._cached(image_spans)], dim=1)
-        else:
-            runs = itertools.groupby(
-                zip(image_spans, self._cached(image_spans), strict=True), lambda pair: pair[0].image.size
-            )
-            table = torch.cat([self._encode([pixels for _, pixels in run]) for _, run in runs], dim=1)
-        if self._returns_lists is None:  # Everything so far came from the disk.
+        """Those features, in the form that the vision tower gives them."""
+        first, *deeper = self.features(image_spans, tokens)
+        if (kind := kind_of(image_spans[0].image)) not in self._returns_lists:  # All so far came from the disk.
             self._prepare(image_spans[:1])
-        first, *deeper = table.index_select(1, tokens)
-        output = BaseModelOutputWithPooling(pooler_output=[first] if self._returns_lists else first)
+        output = BaseModelOutputWithPooling(pooler_output=[first] if self._returns_lists[kind] else first)
         output.deepstack_features = [[layer] for layer in deeper]
         return output
 
@@ -120,7 +134,9 @@ class ImageEncoder:
         for span in (span for span in image_spans if span not in found):
             if self._on_disk and (stored := self._on_disk.get(span, self.device)):
                 found[span] = stored
-        missing = sorted((span for span in image_spans if span not in found), key=lambda p: p.image.size)
+        missing = sorted(
+            (span for span in image_spans if span not in found), key=lambda p: (kind_of(p.image), p.image.size)
+        )
         for (_, length), run in itertools.groupby(missing, lambda span: (span.image.size, span.length)):
             # On a CPU, cached features must not depend on the batch that made them, or a resumed run would drift.
             most = max(GPU_BATCH_TOKENS // length, 1) if self.device.type == "cuda" else 1
@@ -137,19 +153,42 @@ class ImageEncoder:
 
     def _prepare(self, image_spans: Sequence[ImageSpan]) -> list[Tensors]:
         """What to cache for images of one size, each of which has an equal share of every tensor."""
-        pixels = pixel_inputs(self._renderer.process_images([[span.image] for span in image_spans]))
+        processed = self._renderer.process_images([[span.image] for span in image_spans])
+        pixels = processed if kind_of(image_spans[0].image) == "audio" else pixel_inputs(processed)
         if self.frozen:
             with torch.no_grad():
-                return [{"features": share} for share in self._encode([pixels]).chunk(len(image_spans), dim=1)]
+                features = self._encode(image_spans[0], [pixels])
+            return [{"features": share} for share in features.chunk(len(image_spans), dim=1)]
         shares = zip(*(value.chunk(len(image_spans)) for value in pixels.values()), strict=True)
         return [dict(zip(pixels, share, strict=True)) for share in shares]
 
-    def _encode(self, pixels: Sequence[Tensors]) -> Tensor:
+    def _encode(self, like: ImageSpan, pixels: Sequence[Tensors]) -> Tensor:
         """[depths, tokens, width]. Qwen3-VL feeds features in at several depths; most models at one."""
+        kind, model = kind_of(like.image), self._model.base_model
         inputs = {key: torch.cat([one[key] for one in pixels]).to(self.device) for key in pixels[0]}
-        output = self._model.base_model.get_image_features(**inputs, return_dict=True)
-        self._returns_lists = not isinstance(output.pooler_output, Tensor)
+        if kind == "audio":
+            return self._encode_audio(inputs)[None]
+        encode = model.get_video_features if "pixel_values_videos" in inputs else model.get_image_features
+        output = encode(**{key: one for key, one in inputs.items() if key not in _SECONDS_KEYS}, return_dict=True)
+        self._returns_lists[kind] = not isinstance(output.pooler_output, Tensor)
         depths = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return torch.stack(
             [(depth if isinstance(depth, Tensor) else torch.cat(depth)).flatten(0, -2) for depth in depths]
         )
+
+    def _encode_audio(self, inputs: Tensors) -> Tensor:
+        """Audio models have no method in common for this, so the model runs as far as the text model's input."""
+
+        def stop(*_: Any, inputs_embeds: Tensor, **__: Any) -> Tensor:
+            raise _Embedded(inputs_embeds)
+
+        try:
+            with PatchedForwards({self._model.get_decoder(): stop}):
+                self._model.base_model(**inputs, position_ids=torch.zeros_like(inputs["input_ids"]))
+        except _Embedded as embedded:
+            return embedded.args[0][inputs["input_ids"] == self._renderer.placeholder_ids["audio"]]
+        raise RunError("the model gives its text model no embeddings, so its audio cannot be encoded apart")
+
+
+class _Embedded(Exception):
+    """Ends a forward pass, with the embeddings that it has made."""

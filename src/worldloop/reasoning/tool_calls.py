@@ -144,7 +144,7 @@ def images_after_results(messages: Sequence[Message]) -> list[Message]:
     moved: list[Message] = []
     for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
         run = list(group)
-        if are_results and (images := [image for result in run for image in result.content.images]):
+        if are_results and (images := [image for result in run for image in result.content.media]):
             run = [Message("tool", Observation(result.content.text)) for result in run]
             run.append(Message("user", Observation(*images)))
         moved += run

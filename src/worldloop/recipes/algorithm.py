@@ -72,6 +72,8 @@ class AlgorithmSettings(Named):
     """How fast that noise falls. With 0, it stays at half."""
     noise_midpoint: Whole = 40
     """The stage's step at which it has fallen to half."""
+    temporal_bonus: Weight = 0.0
+    """[T-GRPO's](video-audio.md#t-grpo) bonus, for which a group with a video is also played on shuffled frames."""
     nll: Weight = 0.0
     """Weight of the negative log-likelihood of successful episodes."""
     entropy: Weight = 0.0

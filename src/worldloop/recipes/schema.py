@@ -283,8 +283,6 @@ class Stage(Section):
                 raise ValueError(f"{article} {self.kind} stage takes no {key}; remove it, or set kind to {kind}")
         if self.teacher and self.kind == "cpt":
             raise ValueError("a cpt stage takes no teacher; remove it, or set kind to sft")
-        if self.teacher and self.kind == "rl" and self.teacher.base_url:
-            raise ValueError("an rl stage's teacher must be a local model; a served one can teach an sft stage")
         if self.algorithm and self.algorithm.advantage == "none" and not self.teacher:
             raise ValueError("with the advantage none, only a teacher gives a gradient; name one")
         if self.algorithm and self.algorithm.replay and self.teacher:

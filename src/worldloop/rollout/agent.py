@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from worldloop.envs.pool import EnvHandle
-from worldloop.episode import Episode, Message, Observation, Reply, Representation, Screenshot, State, Turn
+from worldloop.episode import Episode, Message, Observation, Reply, Representation, State, Turn
 from worldloop.errors import UsageError
 from worldloop.models.base import Sampling
 from worldloop.reasoning.screen_actions import Size, rescaled
@@ -23,6 +23,7 @@ from worldloop.reasoning.strategies import (
 from worldloop.reasoning.tool_calls import Tools
 from worldloop.recipes.schema import AgentSettings
 from worldloop.rewards.judge import StatementJudge
+from worldloop.rollout.ablations import ABLATIONS
 from worldloop.text import prompt
 
 
@@ -30,8 +31,8 @@ from worldloop.text import prompt
 class Agent:
     """How a model plays. With a `window`, each turn stands alone with that many observations.
 
-    The `judge` scores its statements about a state that is given in words. With `blank_images`, the model is shown a
-    grey image in place of each one. It is shown only the last `images` of an episode, and gives points in its
+    The `judge` scores its statements about a state that is given in words. An `ablation` changes what the model is
+    shown, as by blanking its images. It is shown only the last `images` of an episode, and gives points in its
     `coordinates`. `resize` gives an image's size after the model's processor.
     """
 
@@ -40,7 +41,7 @@ class Agent:
     window: int | None
     sampling: Sampling
     judge: StatementJudge | None = None
-    blank_images: bool = False
+    ablation: str | None = None
     images: int | None = None
     coordinates: str | Sequence[int] = "screen"
     resize: Callable[[Size], Size] | None = None
@@ -122,7 +123,7 @@ class Agent:
         return list(map(self.shown, messages))
 
     def shown(self, message: Message) -> Message:
-        return replace(message, content=_blanked(message.content)) if self.blank_images else message
+        return replace(message, content=ABLATIONS[self.ablation](message.content)) if self.ablation else message
 
     def read(
         self, reply: Reply, actions_per_turn: int, separator: str, lenient: bool
@@ -162,22 +163,14 @@ def _with_last_images(messages: Sequence[Message], most: int) -> list[Message]:
         return list(messages)
     kept, seen, note = [], 0, prompt("reasoning", "image_left_out")
     for message in messages:
-        parts = []
+        parts: list[object] = []
         for part in message.content.parts:
-            seen += not isinstance(part, str)
-            parts.append(part if isinstance(part, str) or seen > dropped else note)
+            seen += isinstance(part, Image.Image)
+            parts.append(note if isinstance(part, Image.Image) and seen <= dropped else part)
         # A reply's ids come with its own context, which is this one only if no image has come since.
         trace = message.trace if seen == dropped + most else None
         kept.append(replace(message, content=Observation(*parts), trace=trace))
     return kept
-
-
-def _blanked(content: Observation) -> Observation:
-    def grey(image: Image.Image) -> Image.Image:
-        blank = Image.new("RGB", image.size, "grey")
-        return Screenshot.of(blank) if isinstance(image, Screenshot) else blank
-
-    return Observation(*(part if isinstance(part, str) else grey(part) for part in content.parts))
 
 
 def _tool_results(turn: Turn) -> list[Message]:

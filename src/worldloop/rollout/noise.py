@@ -41,7 +41,7 @@ class EpisodeNoise:
     _clean: dict[int, Image.Image] = field(default_factory=dict)
 
     def added(self, message: Message) -> Message:
-        parts = (part if isinstance(part, str) else self._noised_copy(part) for part in message.content.parts)
+        parts = (self._noised_copy(part) if isinstance(part, Image.Image) else part for part in message.content.parts)
         return replace(message, content=Observation(*parts))
 
     def removed(self, episode: Episode) -> Episode:
@@ -64,7 +64,7 @@ class EpisodeNoise:
         """The sampler's values saw the noise, and so are left for the learner to compute."""
         if trace is None:
             return None
-        images = [self._clean[span.digest] for span in trace.context.image_spans]
+        images = [self._clean.get(span.digest, span.image) for span in trace.context.image_spans]
         spans = zip(trace.context.image_spans, images, strict=True)
         clean = tuple(replace(span, image=image, digest=image_digest(image)) for span, image in spans)
         return replace(trace, context=replace(trace.context, image_spans=clean), values=())

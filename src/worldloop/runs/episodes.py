@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from PIL import Image
-
+from worldloop.clips import media_record, restored_media
 from worldloop.episode import (
     Ending,
     Episode,
@@ -19,8 +18,6 @@ from worldloop.episode import (
     State,
     Step,
     Turn,
-    from_png_base64,
-    png_base64,
 )
 from worldloop.reasoning.states.grid import GridState
 from worldloop.reasoning.states.text import TextState
@@ -186,14 +183,7 @@ def _result(step: Step) -> dict[str, Any]:
 
 
 def _observation(observation: Observation) -> list[dict[str, Any]]:
-    return [{"text": part} if isinstance(part, str) else _image(part) for part in observation.parts]
-
-
-def _image(image: Image.Image) -> dict[str, Any]:
-    """`size` is the one that the model saw. A large image is stored smaller."""
-    stored = image.copy()
-    stored.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    return {"png": png_base64(stored), "size": image.size}
+    return [{"text": one} if isinstance(one, str) else media_record(one, _LONGEST_SIDE) for one in observation.parts]
 
 
 def from_record(record: dict[str, Any]) -> Episode:
@@ -227,7 +217,4 @@ def _restored_turn(turn: dict[str, Any], synonyms: dict[str, list[str]] | None) 
 
 
 def _restored_observation(parts: list[dict[str, Any]]) -> Observation:
-    def image(part: dict[str, Any]) -> Image.Image:
-        return from_png_base64(part["png"]).resize(part["size"])
-
-    return Observation(*(image(part) if "png" in part else part["text"] for part in parts))
+    return Observation(*(part["text"] if "text" in part else restored_media(part) for part in parts))

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
+from torch import Tensor
+
 from worldloop.algorithms.off_policy import staleness
 from worldloop.episode import Episode
 from worldloop.inference.engine import PolicyVersion
@@ -27,7 +29,8 @@ if TYPE_CHECKING:
 class StepEpisodes:
     """A step's episodes: all that were `sampled`, the valid ones once `rewarded`, and those `kept` to learn from.
 
-    `scale` multiplies the advantages. `metrics` are the stage's own figures about them.
+    `scale` multiplies the advantages. `metrics` are the stage's own figures about them. `teacher_ratios` has
+    log p - log q for each reply token of those that are kept.
     """
 
     sampled: Sequence[Episode]
@@ -35,6 +38,7 @@ class StepEpisodes:
     kept: Sequence[Episode]
     scale: float = 1.0
     metrics: Mapping[str, float] = field(default_factory=dict)
+    teacher_ratios: Tensor | None = None
 
 
 class EpisodeSource(Protocol):

@@ -57,9 +57,9 @@ class Evaluator:
             return
         chosen = await self._first([tasks for tasks in self.task_mix.scored if not tasks.holds_chats], "test")
 
-        async def play_blanked(tasks: Sequence[Task]) -> Sequence[Episode]:
+        async def play_ablated(tasks: Sequence[Task], ablation: str) -> Sequence[Episode]:
             request = RolloutRequest(
-                tasks, PolicyVersion(logger.step), temperature=settings.temperature, blank_images=True
+                tasks, PolicyVersion(logger.step), temperature=settings.temperature, ablation=ablation
             )
             return await add_custom_rewards(None, await self._play(request, tasks, "test"))
 
@@ -67,7 +67,7 @@ class Evaluator:
             return list(map(with_custom_parts, episodes, await self._rewarded(episodes, recipe.rewards)))
 
         agent, pool = self.collector.local_worker.agent, self.task_mix.pool
-        rows = await score_controls(chosen, agent, pool, recipe.memory.concurrency, play_blanked, add_custom_rewards)
+        rows = await score_controls(chosen, agent, pool, recipe.memory.concurrency, play_ablated, add_custom_rewards)
         for name, row in rows.items():
             logger.log(f"control_{name}", row)
 

@@ -232,7 +232,7 @@ class MemoryEstimate:
     @property
     def _for_images(self) -> Bytes:
         """A trained tower's cache holds pixels, in CPU RAM. A frozen one holds one layer's activations at a time."""
-        frozen, sees = self.policy.images.frozen, self.policy.renderer.sees
+        frozen, sees = self.policy.images.frozen, bool(self.policy.renderer.placeholder_ids)
         cache = self.recipe.memory.image_cache_mb * 2**20 * (sees and (frozen or self.kind == "cpu"))
         tokens = (
             max(self.lengths.image, GPU_BATCH_TOKENS * (self.kind == "cuda")) if frozen and self.lengths.image else 0

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from worldloop.clips import media_record, restored_media
 from worldloop.episode import (
     Ending,
     Episode,
@@ -19,8 +20,6 @@ from worldloop.episode import (
     Tokens,
     TokenTrace,
     Turn,
-    from_png_base64,
-    png_base64,
 )
 from worldloop.runs.files import encode, read_record
 from worldloop.training.batch import Batch, make_batch, traces_of
@@ -68,7 +67,7 @@ class ReplayBuffer:
             }
             for episode, advantages in self._kept
         ]
-        record = {"episodes": episodes, "images": {name: png_base64(image) for name, image in images.items()}}
+        record = {"episodes": episodes, "images": {name: media_record(image) for name, image in images.items()}}
         (folder / FILE).write_text(encode(record), encoding="utf-8")
 
     def restore(self, folder: Path) -> None:
@@ -76,7 +75,7 @@ class ReplayBuffer:
         if not (folder / FILE).exists():
             return
         record = read_record(folder / FILE)
-        images = {name: from_png_base64(png).convert("RGB") for name, png in record["images"].items()}
+        images = {name: restored_media(stored) for name, stored in record["images"].items()}
         for stored in record["episodes"]:
             traces = []
             for context, shown, ids, logprobs in stored["traces"]:

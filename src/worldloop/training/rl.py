@@ -42,6 +42,7 @@ from worldloop.training.learner import Learner
 from worldloop.training.replay_buffer import ReplayBuffer
 from worldloop.training.run_logger import answer_of, most_frequent
 from worldloop.training.stage import RunContext, TrainingStage
+from worldloop.training.temporal import TemporalBonus, bonus_cancels, shuffled_accuracies
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +56,7 @@ class RlStage(TrainingStage):
         super().__init__(context, index, actor, algorithm.retries, context.recipe.cluster.ahead)
         self.algorithm = algorithm
         self.objective = policy_objective(self.algorithm, self.agent.sampling, self.settings.loss)
-        penalties = penalties_of(self.algorithm, self.agent.sampling.max_tokens)
-        self._compute_rewards = partial(context.rewards.compute_rewards, more=penalties)
+        self._penalties = penalties_of(self.algorithm, self.agent.sampling.max_tokens)
         self._compares_episodes = algorithm.compares_episodes
         self._teacher: Teacher | None = None
         self._replay = ReplayBuffer(algorithm.replay, algorithm.replay_alpha) if algorithm.replay else None
@@ -73,13 +73,34 @@ class RlStage(TrainingStage):
         if self.settings.teacher and not self._teacher:
             self._teacher = await Teacher.load(self.settings.teacher, self.context.learner, self.agent)
         sampling = DynamicSampling(
-            self.algorithm, self.settings.tasks, self._compute_rewards, self.settings.spare_tasks
+            self.algorithm, self.settings.tasks, partial(self._compute_rewards, step), self.settings.spare_tasks
         )
         while groups := sampling.next_groups:
             await sampling.add(await self.rollouts.episodes(step, groups))
         episodes = sampling.result()
         self.context.logger.health.check_policy(episodes.rewarded, self._compares_episodes)
+        if self._teacher and episodes.kept:
+            episodes = replace(episodes, teacher_ratios=await self._teacher.log_ratios(episodes.kept))
         return replace(episodes, metrics={**episodes.metrics, **diversity_metrics(episodes.rewarded)})
+
+    async def _compute_rewards(self, step: int, episodes: Sequence[Episode]) -> list[Episode]:
+        context, weight = self.context, self.algorithm.temporal_bonus
+        if not weight:
+            return await context.rewards.compute_rewards(episodes, self._penalties)
+        mix = context.task_mix.mix_of(self.index)
+        shuffled = await shuffled_accuracies(episodes, mix, context.collector, step, context.recipe.seed)
+        rewarded = await context.rewards.compute_rewards(episodes, [*self._penalties, TemporalBonus(weight, shuffled)])
+        if not shuffled:
+            context.logger.health.warn(
+                "no video", "no task of a step begins with a video, so temporal_bonus did nothing"
+            )
+        elif self.algorithm.advantage == "group" and bonus_cancels([one for one in rewarded if one.trainable]):
+            context.logger.health.warn(
+                "bonus cancels",
+                "temporal_bonus changed no advantage in a step: where a group has only two different rewards, dividing "
+                "by their spread cancels it. Set advantage=centred, or add another reward that varies",
+            )
+        return rewarded
 
     def make_batch(self, episodes: StepEpisodes, step: int) -> Batch | None:
         if not episodes.kept:
@@ -89,9 +110,8 @@ class RlStage(TrainingStage):
         if self._replay:
             self._before_replay = batch
             return self._replay.fill(episodes.kept, batch, derive_seed("replay", self.context.recipe.seed, step))
-        if not (self._teacher and self.settings.teacher) or batch.advantages is None:
+        if (ratios := episodes.teacher_ratios) is None or not self.settings.teacher or batch.advantages is None:
             return batch
-        ratios = self._teacher.log_ratios(episodes.kept, batch)
         return replace(
             batch, advantages=batch.advantages - self.settings.teacher.weight * ratios, teacher_ratios=ratios
         )

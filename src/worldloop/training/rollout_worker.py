@@ -54,7 +54,7 @@ class RolloutRequest:
     actor: Actor | None = None
     temperature: float | None = None
     lookahead: bool = False
-    blank_images: bool = False
+    ablation: str | None = None
 
     @property
     def can_be_sent(self) -> bool:
@@ -112,7 +112,7 @@ class RolloutWorker:
         return partial(self.run, request, on_episode)
 
     async def run(self, request: RolloutRequest, on_episode: OnEpisode = lambda _: None) -> RolloutResult:
-        agent = replace(self.agent, blank_images=request.blank_images)
+        agent = replace(self.agent, ablation=request.ablation)
         roll_out = partial(
             play,
             tasks=await self._draw(request.tasks) if isinstance(request.tasks, TaskSlice) else request.tasks,

@@ -69,7 +69,7 @@ async def _from_reset(spec: EnvSpec, pool: EnvPool, seed: int) -> Start:
     """Starts from a real environment's task. Its key is kept, so that a task held out there is held out here."""
     async with pool.borrow(spec) as handle:
         first, env = await handle.reset(seed), handle.env
-        if first.images:
+        if first.media:
             raise UsageError(f"{spec.label} shows images, and a simulator needs text; set its view to text or tree")
         state, domain = await handle.initial_state() or first.text, domain_named(env.domain).name
         trajectory = Trajectory(str(seed), domain, (), first.text, env.instructions, tuple(env.tools), state)

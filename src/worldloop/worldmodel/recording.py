@@ -83,7 +83,7 @@ async def _episodes(
     async with EnvPool() as pool:
         source = await Tasks.open(settings.env.spec(), pool)
         async with pool.borrow(source.spec) as handle:
-            if (await handle.reset((await draw([source], seed, 0, 1, 1))[0].seed)).images:
+            if (await handle.reset((await draw([source], seed, 0, 1, 1))[0].seed)).media:
                 raise UsageError(
                     f"{source.spec.label} shows images, and a language world model reads only text; "
                     "give the option view=text in the grid games, or view=tree in web, desktop, android and miniwob"

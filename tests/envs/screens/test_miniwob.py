@@ -11,8 +11,9 @@ pytestmark = pytest.mark.needs("chromium")
 
 
 def test_the_expert_does_held_out_pages_of_several_tasks():
-    result = evaluate("miniwob", "expert", options={"tabs": 1}, episodes=6, controls=False)
-    assert [episode.success for episode in result.episodes] == [True] * 6
+    tasks = ["click-test-2", "click-button", "click-dialog", "click-dialog-2", "focus-text-2"]
+    result = evaluate("miniwob", "expert", options={"tabs": 1, "tasks": tasks}, episodes=15, controls=False)
+    assert [episode.success for episode in result.episodes] == [True] * 15
     assert {episode.turns[0].observation.images[0].size for episode in result.episodes} == {(160, 210)}
 
 

@@ -20,6 +20,8 @@ ROLES: Mapping[str, Sequence[str]] = {
         *("decodedimage", "images", "image", "imagepaths", "imagepath", "imagefile", "img", "picture", "filename"),
         "imgname",
     ),
+    "video": ("video", "videos", "videopath", "videofile", "frames"),
+    "audio": ("audio", "audios", "audiopath", "audiofile"),
     "choices": ("choices", "options"),
     "category": ("category", "subject", "topic"),
     "boxes": ("boxes", "box", "bboxes", "bbox"),

@@ -50,7 +50,7 @@ class Dataset(QuestionEnv):
     def reset(self, seed: int) -> Observation:
         observation = super().reset(seed)
         self.instructions = "\n\n".join(filter(None, [self.question.system, self._own_instructions]))
-        for image in (*observation.images, *(image for one in self.history for image in one.content.images)):
+        for image in (*observation.media, *(image for one in self.history for image in one.content.media)):
             image.info[FROM_TABLE] = True
         return observation
 

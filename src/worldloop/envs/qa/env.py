@@ -12,10 +12,11 @@ from worldloop.envs.base import Env
 from worldloop.envs.qa.extract_answer import EXACT, with_point
 from worldloop.envs.qa.grading import LETTERS, AnswerKey, grade
 from worldloop.envs.qa.maths import Maths
-from worldloop.episode import Message, Observation, Reference, Step
+from worldloop.episode import Clip, Media, Message, Observation, Reference, Step, kind_of
 from worldloop.text import prompt
 
 PLACEHOLDER = re.compile(r"<image(?:[ _]?(\d{1,3}))?>")
+_ANY_PLACEHOLDER = re.compile(r"<(image|video|audio)(?:[ _]?(\d{1,3}))?>")
 
 
 @dataclass(frozen=True)
@@ -37,21 +38,30 @@ class Question:
     system: str = ""
     history: Sequence[str] = ()
     prompt: Any = None
+    clips: Sequence[Clip] = ()
 
     def messages(self) -> list[Message]:
-        """The history and the question. Each image stands at its first `<image>` or `<image 2>`, or else first."""
-        unplaced = dict(enumerate(self.images, start=1))
-        contents: list[list[str | Image.Image]] = []
+        """The history and the question. Each image stands at its first `<image>` or `<image 2>`, or else first.
+
+        So does each video at `<video>`, and each sound at `<audio>`.
+        """
+        media: list[Media] = [*self.images, *self.clips]
+        unplaced = {
+            kind: dict(enumerate((one for one in media if kind_of(one) == kind), start=1))
+            for kind in ("image", "video", "audio")
+        }
+        contents: list[list[str | Media]] = []
         for text in (*self.history, self.text):
-            parts: list[str | Image.Image] = []
+            parts: list[str | Media] = []
             start = 0
-            for found in PLACEHOLDER.finditer("" if len(contents) % 2 else text):
-                if (number := int(found[1] or min(unplaced, default=0))) in unplaced:
-                    parts += [text[start : found.start()].strip(), unplaced.pop(number)]
+            for found in _ANY_PLACEHOLDER.finditer("" if len(contents) % 2 else text):
+                left = unplaced[found[1]]
+                if (number := int(found[2] or min(left, default=0))) in left:
+                    parts += [text[start : found.start()].strip(), left.pop(number)]
                     start = found.end()
             parts.append(text[start:].strip())
             contents.append([part for part in parts if not isinstance(part, str) or part])
-        contents[0][:0] = unplaced.values()
+        contents[0][:0] = [one for left in unplaced.values() for one in left.values()]
         return [Message("assistant" if at % 2 else "user", Observation(*parts)) for at, parts in enumerate(contents)]
 
 

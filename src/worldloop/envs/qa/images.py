@@ -17,6 +17,7 @@ MAX_PIXELS = 64_000_000
 MAX_BYTES = 64_000_000
 # Not all that Pillow knows: it hands some, such as EPS, to other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_NOUNS = {"image": "an image", "video": "a video", "audio": "a sound"}
 _IMAGE_NAME = re.compile(r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)\W*$", re.IGNORECASE)
 _BASE64 = re.compile(r"data:[^,]{0,100};base64,|(?=iVBORw0KGgo|/9j/|R0lGOD|UklGR)")
 
@@ -29,35 +30,35 @@ def looks_like_image(cell: Any) -> bool:
     return isinstance(cell, str) and bool(_BASE64.match(cell) or _IMAGE_NAME.search(cell[-12:]))
 
 
-def source_of(cell: Any, folder: Path) -> bytes | Path:
-    """Returns an image's bytes or its file. A relative path starts from `folder`."""
+def source_of(cell: Any, folder: Path, kind: str = "image") -> bytes | Path:
+    """Returns the bytes or the file of an image, or of that `kind` of clip. A relative path starts from `folder`."""
     if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path") or cell.get("image") or cell.get("url")
+        cell = cell.get("bytes") or cell.get("path") or cell.get(kind) or cell.get("url")
     if isinstance(cell, bytes):
         return cell
     if not isinstance(cell, str):
-        raise Unusable("an image that is neither a path nor bytes", f"{cell!r:.40}")
+        raise Unusable(f"{_NOUNS[kind]} that is neither a path nor bytes", f"{cell!r:.40}")
     if encoded := _BASE64.match(cell):
         try:
             return base64.b64decode(cell[encoded.end() :])
         except (binascii.Error, ValueError):
-            raise Unusable("an image in Base64 that is damaged") from None
+            raise Unusable(f"{_NOUNS[kind]} in Base64 that is damaged") from None
     if re.match("https?://", cell, re.IGNORECASE):
-        raise Unusable("an image at a web address, which is never fetched", "download it, and give its path")
+        raise Unusable(f"{_NOUNS[kind]} at a web address, which is never fetched", "download it, and give its path")
     return folder / Path(cell.strip().removeprefix("file://").replace("\\", "/")).expanduser()
 
 
-def content_of(source: bytes | Path) -> bytes:
+def content_of(source: bytes | Path, kind: str = "image", most_bytes: int = MAX_BYTES) -> bytes:
     if isinstance(source, bytes):
         return source
     try:
         if not source.is_file():
-            raise Unusable("an image file that is missing", f"{source}; image_folder says where paths start")
-        if source.stat().st_size > MAX_BYTES:
-            raise Unusable(f"an image file of more than {MAX_BYTES:,} bytes", str(source))
+            raise Unusable(f"{_NOUNS[kind]} file that is missing", f"{source}; image_folder says where paths start")
+        if source.stat().st_size > most_bytes:
+            raise Unusable(f"{_NOUNS[kind]} file of more than {most_bytes:,} bytes", str(source))
         return source.read_bytes()
     except (OSError, ValueError) as error:
-        raise Unusable("an image file that cannot be read", str(error)[:200]) from None
+        raise Unusable(f"{_NOUNS[kind]} file that cannot be read", str(error)[:200]) from None
 
 
 def open_image(content: bytes, name: str = "") -> Image.Image:

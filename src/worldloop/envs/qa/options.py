@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from worldloop.clips import MAX_AUDIO_SECONDS, MAX_FRAMES
 from worldloop.envs.options import require, require_choice, require_kind
 from worldloop.envs.qa.columns import ROLES
 from worldloop.envs.qa.extract_answer import EXACT
@@ -36,6 +37,10 @@ class Options:
     instructions: str | None = None
     skip_bad_rows: bool = False
     verbatim: bool = False
+    fps: float = 2.0
+    max_frames: int = 16
+    frame_pixels: int = 128 * 28 * 28
+    max_seconds: float = 600.0
 
     columns_example: ClassVar[str] = "{question: Frage, answer: Antwort}"
 
@@ -54,7 +59,7 @@ class Options:
                 raise ValueError(f"{name} must be names with values, such as {example}")
         for role, column in self.columns.items():
             require_choice("a key of columns", role, ROLES)
-            several = role in ("images", "choices", "context") and isinstance(column, list)
+            several = role in ("images", "video", "audio", "choices", "context") and isinstance(column, list)
             for name in column if several else [column]:
                 require_kind(f"columns.{role}", name, str, "a column's name")
         require_choice("check", self.check, ROW_CHECKS)
@@ -63,6 +68,10 @@ class Options:
         require_choice("decimal", self.decimal or "point", ("point", "comma"))
         require("first_choice", self.first_choice or 0, 0, 1)
         require("tolerance", self.tolerance, 0.0, 1.0)
+        require("fps", self.fps, 0.001, 1000.0)
+        require("max_frames", self.max_frames, 2, MAX_FRAMES)
+        require("frame_pixels", self.frame_pixels, 32 * 32, 1920 * 1080)
+        require("max_seconds", self.max_seconds, 0.1, float(MAX_AUDIO_SECONDS))
         for name in ("skip_bad_rows", "verbatim"):
             require_kind(name, getattr(self, name), bool, "true or false")
         if self.verbatim and self.instructions:

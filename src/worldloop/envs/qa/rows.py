@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from worldloop.envs.qa.clip_cells import KINDS, MAX_CLIPS, ClipSource, clips_in
 from worldloop.envs.qa.columns import Columns
 from worldloop.envs.qa.env import PLACEHOLDER, Question
 from worldloop.envs.qa.extract_answer import final_answer, find_answer, read_items, read_number, with_point
@@ -32,6 +33,8 @@ from worldloop.envs.qa.partial_credit import MAX_WORDS, read_spans, spoken_words
 from worldloop.envs.qa.regions import Box, area, read_action, read_boxes
 from worldloop.envs.qa.sources import Row
 from worldloop.envs.tasks import Split, split_named
+from worldloop.episode import Clip
+from worldloop.records.clip_files import Decoding
 from worldloop.records.skips import Unusable
 from worldloop.records.values import find, unpacked
 from worldloop.text import valid_unicode
@@ -88,11 +91,12 @@ def list_of(cell: Any, separators: str = "|\n") -> list[Any]:
 
 @dataclass
 class Chat:
-    """A cell's messages. `turns` are the user's and the assistant's in turn, and `images` stand inside them."""
+    """A cell's messages. `turns` are the user's and the assistant's in turn, and `images` and `clips` stand in them."""
 
     turns: list[str]
     system: list[str] = field(default_factory=list)
     images: list[Any] = field(default_factory=list)
+    clips: dict[str, list[Any]] = field(default_factory=dict)
 
 
 def chat_of(cell: Any) -> Chat:
@@ -105,7 +109,7 @@ def chat_of(cell: Any) -> Chat:
         speaker = _SPEAKERS.get(name := text_of(find(message, "role", "from")).lower())
         if not speaker or message.get("tool_calls"):
             raise Unusable("a message that is not the system's, the user's or the assistant's own text", name[:40])
-        text = _content(find(message, "content", "value"), chat.images)
+        text = _content(find(message, "content", "value"), chat)
         if speaker == "system":
             chat.system.append(text)
         elif len(chat.turns) % 2 == (speaker == "assistant"):
@@ -117,18 +121,21 @@ def chat_of(cell: Any) -> Chat:
     return chat
 
 
-def _content(content: Any, images: list[Any]) -> str:
-    """A message's text, with `<image>` for each image. Those that it holds or names itself are added to `images`."""
+def _content(content: Any, chat: Chat) -> str:
+    """A message's text, with `<image>` for each image, and so on. Those that it holds or names are added to `chat`."""
     texts = []
     for part in content if isinstance(content, list) else [text_of(content)]:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind in ("image", "image_url"):
             texts.append("<image>")
-            images.append(find(part, "image", "image_url", "url", "path"))
+            chat.images.append(find(part, "image", "image_url", "url", "path"))
+        elif kind in KINDS:
+            texts.append(f"<{kind}>")
+            chat.clips.setdefault(kind, []).append(find(part, kind, f"{kind}_url", "url", "path"))
         elif kind in (None, "text"):
             texts.append(text_of(part.get("text") if isinstance(part, dict) else part))
         else:
-            raise Unusable("a message with a part that is neither text nor an image", text_of(kind)[:40])
+            raise Unusable("a message with a part that is not text, an image, video or audio", text_of(kind)[:40])
     return "\n".join(texts)
 
 
@@ -382,6 +389,12 @@ def entry_of(row: Row, columns: Columns, options: Options, choice_answers: Calla
         digest.update(content := content_of(source))
         if open_image(content, name := str(source) if isinstance(source, Path) else "").info[ANIMATED]:
             reader.warnings.append(("an image with several frames, of which only the first is shown", name))
+    clips = _clips(columns, cells, chat, folder)
+    decoding = Decoding(options.fps, options.max_frames, options.frame_pixels, options.max_seconds)
+    for clip in clips:
+        clip.decoded(decoding)
+        digest.update(b"".join(clip.contents()))
+        sources += clip.sources
 
     record = {
         "text": text,
@@ -392,8 +405,15 @@ def entry_of(row: Row, columns: Columns, options: Options, choice_answers: Calla
         "system": system,
         "history": history,
         "prompt": columns.cell("question", cells),
+        **({"clips": [(one.form, len(one.sources)) for one in clips], "decoding": vars(decoding)} if clips else {}),
     }
-    left_out = (*columns.found["images"], *columns.found["question"], "")
+    left_out = (
+        *columns.found["images"],
+        *columns.found["video"],
+        *columns.found["audio"],
+        *columns.found["question"],
+        "",
+    )
     unread = [*columns.unread, *([] if boxed else columns.found["boxes"])]
     fields = {name: cell for name, cell in cells.items() if name not in left_out}
     # A custom reward may read any column. As text, a cell is the same in each format.
@@ -417,11 +437,17 @@ def entry_of(row: Row, columns: Columns, options: Options, choice_answers: Calla
 
 
 def question_from(stored: Mapping[str, Any], digest: int) -> Question:
-    """Returns the question of a stored row, with its images decoded."""
-    record, pairs = json.loads(stored["record"]), zip(stored["images"], stored["paths"], strict=True)
+    """Returns the question of a stored row, with its images and clips decoded. The clips' sources come last."""
+    record, clips = json.loads(stored["record"]), list[Clip]()
+    sources = [Path(path) if path else content for content, path in zip(stored["images"], stored["paths"], strict=True)]
+    decoding = record.pop("decoding", {})
+    for form, count in reversed(record.pop("clips", ())):
+        clips.insert(0, ClipSource(form, tuple(sources[-count:])).decoded(Decoding(**decoding)))
+        del sources[-count:]
     return Question(
         f"{digest:016x}",
-        images=[open_image(content or content_of(Path(path)), path) for content, path in pairs],
+        images=[open_image(content_of(source), str(source) if isinstance(source, Path) else "") for source in sources],
+        clips=clips,
         key=AnswerKey(**record.pop("key")),
         fields=json.loads(stored["fields"]),
         **record,
@@ -432,7 +458,7 @@ def _reply(cell: Any) -> Any:
     """The text of an answer that is written as the assistant's message, as TRL's `completion` is."""
     messages = structure_of(cell)
     is_message = isinstance(messages, list) and len(messages) == 1 and find(messages, "0.role") == "assistant"
-    return _content(messages[0].get("content"), []) if is_message else cell
+    return _content(messages[0].get("content"), Chat([])) if is_message else cell
 
 
 def as_json(value: Any) -> str:
@@ -445,6 +471,19 @@ def sources_in(cells: Sequence[Any], folder: Path) -> list[bytes | Path]:
     if len(listed) > MAX_IMAGES:
         raise Unusable(f"more than {MAX_IMAGES} images")
     return [source_of(one, folder) for one in listed if one]
+
+
+def _clips(columns: Columns, cells: Mapping[str, Any], chat: Chat, folder: Path) -> list[ClipSource]:
+    clips = []
+    for kind in KINDS:
+        listed = [list_of(cell, "|\n" if str(cell)[:5] == "data:" else "|\n;") for cell in columns.cells(kind, cells)]
+        own = clips_in(kind, listed, folder) or clips_in(kind, [[one] for one in chat.clips.get(kind, ())], folder)
+        if not own and columns.found[kind] and any(f"<{kind}>" in text for text in chat.turns[::2]):
+            raise Unusable(f"a question with <{kind}> and no {kind}")
+        clips += own
+    if len(clips) > MAX_CLIPS:
+        raise Unusable(f"more than {MAX_CLIPS} videos and sounds")
+    return clips
 
 
 def _steps(cell: Any) -> list[list[str]]:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from worldloop.envs.qa.clip_cells import KINDS, kind_named, may_be_clip
 from worldloop.envs.qa.columns import ROLES, Columns, folded
 from worldloop.envs.qa.images import looks_like_image
 from worldloop.envs.qa.options import AFTER_READING, Options
@@ -235,7 +236,13 @@ def checked_entries(
 def _columns_of(row: Row, options: Options) -> Columns:
     """A prompt that is shown verbatim takes nothing from the other columns, which are for custom rewards."""
     prompt = {"question": "prompt"} if "prompt" in row.cells else {}
-    return Columns(row.cells, {**({**prompt, "choices": None} if options.verbatim else {}), **options.columns})
+    mapped = {**({**prompt, "choices": None} if options.verbatim else {}), **options.columns}
+    usual = Columns(row.cells, mapped)
+    # Beside images, or with cells of another form, a column named `video` often only says where a row came from.
+    notes = [
+        kind for kind in KINDS if usual.found["images"] or not may_be_clip(structure_of(usual.cell(kind, row.cells)))
+    ]
+    return Columns(row.cells, dict.fromkeys(notes) | mapped)
 
 
 def _first_columns(row: Row, options: Options) -> Columns:
@@ -259,6 +266,10 @@ def _first_columns(row: Row, options: Options) -> Columns:
                     f'{row.where}: the column "{name}" seems to hold images; '
                     f"set the option columns to {{images: {name}}}, or to {{images: null}} to leave them out"
                 )
+    for name, cell in row.cells.items():
+        is_read = any(name in found for found in columns.found.values())
+        if (kind := kind_named(cell)) and not is_read and not columns.found[kind] and kind not in options.columns:
+            log.warning('the column "%s" seems to hold %s; to show it, set columns to {%s: %s}', name, kind, kind, name)
     log.info("reading the %s", columns)
     return columns
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import random
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -32,15 +31,6 @@ _WINDOW = {"width": 500, "height": 240}  # the package's own
 _SEEDS = {"test": (0, 1000), "validation": (1000, 2000), "train": (2000, 50_000)}
 _NOTCH = 50  # pixels
 _SCRIPT = Path(__file__).with_name("miniwob.js")
-# The element that solves a task, as a selector and whether its text must be the one that the request quotes.
-_TARGETS = {
-    "click-test": ("#subbtn", False),
-    "click-test-2": ("#subbtn", False),
-    "click-button": ("button", True),
-    "click-link": (".alink", True),
-    "click-dialog": ("button.ui-button", False),
-    "focus-text": ("#tt", False),
-}
 
 
 @dataclass(frozen=True)
@@ -90,7 +80,6 @@ class MiniWob(Env):
     def __init__(self, options: Options, browser: Any, pages: Path) -> None:
         self.options, self._browser, self._pages, self.most_instances = options, browser, pages, options.tabs
         self._error = import_extra("playwright.async_api", "miniwob").Error
-        self._context: Any = None
         self._open: dict[str, Any] = {}
         self._held: set[Any] = set()
 
@@ -98,11 +87,12 @@ class MiniWob(Env):
         """With several tasks, the seed's remainder picks one, and its quotient is that task's own seed."""
         own_seed, index = divmod(seed, len(self.options.names))
         self._name = self.options.names[index]
-        self.reference, self._random = Reference(category=self._name), random.Random(seed)
+        self.reference = Reference(category=self._name)
         try:
             await self._begin(own_seed)
             await self._look()
         except self._error as error:
+            await self.close()
             raise EnvError(f"{self._name} did not start: {first_line(error)}") from None
         self._key = f"{self._name} {own_seed}"
         return Observation(self._seen["request"], *self._shown)
@@ -123,20 +113,18 @@ class MiniWob(Env):
         return Step(Observation(*self._shown), float(solved), bool(self._seen["done"] or verdict), success=solved)
 
     async def close(self) -> None:
-        context, self._context, self._open = self._context, None, {}
-        if context:
+        pages, self._open = self._open.values(), {}
+        for page in pages:
             with suppress(Exception):  # The browser may have gone.
-                await context.close()
+                await page.close()
 
     @property
     def actions(self) -> Sequence[str]:  # type: ignore[override]
-        """Clicks on any points below the request."""
-        return [self._click(self._random.randrange(SIZE[0]), self._random.randrange(50, SIZE[1])) for _ in range(8)]
+        """A click on each element of 10 pixels or more that the page shows."""
+        return [self._click(*point) for point in self._seen["points"] or [(0, 0)]]
 
     def expert(self) -> str | None:
-        if self._name not in _TARGETS:
-            return None
-        return self._click(*(self._seen["target"] or (0, 0)))
+        return self._click(*self._seen["target"]) if self._seen["target"] else None
 
     def task_key(self) -> str:
         return self._key
@@ -151,14 +139,12 @@ class MiniWob(Env):
         if self._held:
             await self.close()
             self._held.clear()
-        if not self._context:
-            self._context = await self._browser.new_context(viewport=_WINDOW, accept_downloads=False)
-            await self._context.route(f"{_SITE}/**", self._serve)
-            await self._context.add_init_script(path=_SCRIPT)
         if self._name not in self._open:
-            page = await self._context.new_page()
+            # Each has a window of its own, since a tab behind another draws only once a second.
+            page = self._open[self._name] = await self._browser.new_page(viewport=_WINDOW, accept_downloads=False)
+            await page.context.route(f"{_SITE}/**", self._serve)
+            await page.add_init_script(path=_SCRIPT)
             await page.goto(f"{_SITE}/miniwob/{self._name}.html")
-            self._open[self._name] = page
         self._page = self._open[self._name]
         await self._page.mouse.move(_WINDOW["width"] - 1, 0)
         await self._page.evaluate("seed => worldloop.begin(seed)", seed)
@@ -186,7 +172,7 @@ class MiniWob(Env):
     async def _look(self) -> None:
         """The screen that ends an episode is only the page's cover, so the one before it stays."""
         view = self.options.view
-        self._seen = await self._page.evaluate("target => worldloop.look(target)", _TARGETS.get(self._name))
+        self._seen = await self._page.evaluate("name => worldloop.look(name)", self._name)
         if self._seen["done"]:
             return
         self._shown: list[str | Screenshot] = [self._seen["table"]] * (view != "screenshot")

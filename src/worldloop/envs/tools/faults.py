@@ -223,4 +223,4 @@ class Perturbed(Wrapper):
 
 
 def _with_text(step: Step, text: str) -> Step:
-    return replace(step, observation=Observation(text, *step.observation.images))
+    return replace(step, observation=Observation(text, *step.observation.media))

@@ -6,7 +6,8 @@ from typing import Any
 
 from PIL import Image
 
-from worldloop.episode import Message, Observation, Reply, png_base64
+from worldloop.clips import Video, media_record
+from worldloop.episode import Media, Message, Observation, Reply, png_base64
 from worldloop.models.base import ANY_TOOL, Request
 from worldloop.reasoning.tool_calls import (
     Json,
@@ -69,15 +70,21 @@ def _message(message: Message, fields: Json) -> Json:
 
 
 def _content(content: Observation) -> str | list[Json]:
-    if not content.images:
+    if not content.media:
         return valid_unicode(content.text)
-    return [
-        {"type": "text", "text": valid_unicode(part)}
-        if isinstance(part, str)
-        else {"type": "image_url", "image_url": {"url": data_url(part)}}
-        for part in content.parts
-        if part != ""
-    ]
+    return [sent for part in content.parts if part != "" for sent in _parts(part)]
+
+
+def _parts(part: str | Media) -> list[Json]:
+    """The API has no part for a video, so it goes as frames, each after its time."""
+    if isinstance(part, str):
+        return [{"type": "text", "text": valid_unicode(part)}]
+    if isinstance(part, Image.Image):
+        return [{"type": "image_url", "image_url": {"url": data_url(part)}}]
+    if isinstance(part, Video):
+        timed = zip(part.times, part.frames, strict=True)
+        return [sent for time, frame in timed for one in (f"<{time:.2f} seconds>", frame) for sent in _parts(one)]
+    return [{"type": "input_audio", "input_audio": {"data": media_record(part)["wav"], "format": "wav"}}]
 
 
 def data_url(image: Image.Image) -> str:

@@ -11,9 +11,31 @@ function clickedImage(part, clicks) {
   return html("div", { class: "screen" }, imageOf(part), clicks.filter(([x, y]) => x >= 0 && y >= 0 && x < width && y < height).map(mark));
 }
 
+// A video plays as the frames that the model was given, each at its own time.
+function videoOf({ frames, times, duration }) {
+  const [image, clock, button] = [imageOf(frames[0]), html("span", { class: "faint" }), html("button", {}, "Play")];
+  const slider = html("input", { type: "range", min: 0, max: frames.length - 1, value: 0, "aria-label": "frame" });
+  let timer = null;
+  function show(index, playing) {
+    clearTimeout(timer);
+    image.src = imageOf(frames[index]).src;
+    [slider.value, clock.textContent, button.textContent] = [index, `${fixed(times[index])} of ${fixed(duration)} s`, playing ? "Pause" : "Play"];
+    timer = playing ? setTimeout(() => show(index + 1, index + 2 < frames.length), 1000 * (times[index + 1] - times[index])) : null;
+  }
+  button.addEventListener("click", () => show(timer === null && +slider.value === frames.length - 1 ? 0 : +slider.value, timer === null && frames.length > 1));
+  slider.addEventListener("input", () => show(+slider.value, false));
+  show(0, false);
+  return html("div", { class: "video" }, image, html("div", {}, button, slider, clock));
+}
+
+function partView(part) {
+  if ("wav" in part) return html("audio", { controls: "", src: `data:audio/wav;base64,${part.wav}` });
+  return "frames" in part ? videoOf(part) : "png" in part ? imageOf(part) : pre(part.text);
+}
+
 function observationView(parts, clicks) {
   const last = clicks && parts.findLast((part) => "png" in part);
-  const view = (part) => (part === last ? clickedImage(part, clicks) : "png" in part ? imageOf(part) : pre(part.text));
+  const view = (part) => (part === last ? clickedImage(part, clicks) : partView(part));
   return html("div", {}, parts.map(view));
 }
 

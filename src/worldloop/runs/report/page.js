@@ -14,7 +14,7 @@ function scoreRows(run) {
 }
 
 function controlRows(run) {
-  const names = { constant: "best constant answer or fixed policy", blank_images: "images blanked" };
+  const names = { constant: "best constant answer or fixed policy", blank_images: "images blanked", shuffled_frames: "frames shuffled", muted_audio: "audio muted" };
   return Object.entries(run.summary?.controls ?? {}).flatMap(([kind, row]) => {
     const name = [`control: ${names[kind]}`, row.policy && [" (", foldedText(row.policy), ")"]];
     return [[name, row], ...Object.entries(row.by_env ?? {}).map(([env, scores]) => [`control: ${names[kind]}: ${env}`, scores])];

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from PIL import Image
 
-from worldloop.episode import ImageSpan, Screenshot
+from worldloop.episode import Clip, ImageSpan, Screenshot
 from worldloop.errors import RunError, UsageError, first_line
 from worldloop.models.loading import device_kind
 from worldloop.recipes.schema import Recipe
@@ -67,8 +67,8 @@ class _Images:
         if (rank, span.digest) in self._sent:
             return (span.digest,)
         self._sent.add((rank, span.digest))
-        if isinstance(span.image, Screenshot):
-            self.bytes_sent += len(span.image.compressed)
+        if isinstance(span.image, Screenshot | Clip):
+            self.bytes_sent += len(pickle.dumps(span.image))
             return span.digest, span.length, span.image
         if span.digest not in self._compressed:
             self._compressed[span.digest] = zlib.compress(span.image.tobytes(), level=1)
@@ -77,7 +77,7 @@ class _Images:
         return span.digest, span.length, image.mode, image.size, image.info, pixels
 
     def _span(self, digest: int, *content: Any) -> ImageSpan:
-        if content and isinstance(content[1], Screenshot):
+        if content and isinstance(content[1], Screenshot | Clip):
             self._received[digest] = ImageSpan(content[1], digest, content[0])
         elif content:
             length, mode, size, info, pixels = content

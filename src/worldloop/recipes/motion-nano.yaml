@@ -1,0 +1,20 @@
+# A tiny model learns which way a ball moves in a video. Minutes on a CPU, with no download.
+seed: 0
+model:
+  name: nano
+  nano: {width: 64, layers: 2, corpus: 40}
+envs: [{name: motion, options: {size: 32}}]
+agent: {strategy: raw, max_tokens: 4, temperature: 1.0}
+stages:
+  - {name: warm_start, kind: sft, steps: 200, tasks_per_step: 16, lr: 1e-3, beta2: 0.95, warmup: 10}
+  - name: rl
+    kind: rl
+    steps: 150
+    tasks_per_step: 32
+    group_size: 4
+    lr: 5e-4
+    beta2: 0.95
+    warmup: 5
+    lr_decay: 0.8
+    algorithm: {name: rloo, entropy: 0.02}
+evaluation: {episodes: 400, untrained: false, every: 50, validation_episodes: 200}
