@@ -27,6 +27,7 @@ from worldloop.worldmodel.grounding import CHARACTERS_PER_TOKEN, LoggedTurns
 from worldloop.worldmodel.prompting import Question, ask
 from worldloop.worldmodel.settings import Style
 from worldloop.worldmodel.simulator import GROUNDING_TOKENS
+from worldloop.worldmodel.trajectory import state_before
 
 
 def replayed(runs: Sequence[Trajectory], folds: Sequence[int]) -> dict[str, int]:
@@ -80,22 +81,30 @@ def in_folds(runs: Sequence[Trajectory], folds: Sequence[int], fold: int) -> lis
     return [replace(run, split="test" if own == fold else "train") for run, own in zip(runs, folds, strict=True)]
 
 
-def trained(split: Sequence[Trajectory], style: Style, folder: Path, options: argparse.Namespace) -> str:
-    """Gives the model a LoRA adapter from a fold's training split, of which a tenth is for validation."""
-    folder.mkdir(exist_ok=True)
-    tasks = sorted({run.task_name for run in split if run.split == "train"})[::10]
-    split = [replace(run, split="validation") if run.task_name in tasks else run for run in split]
-    write_trajectories(data := folder / "logs.jsonl", split)
-    task = {"data": str(data), "turns": "all", "reasoning": False, "without": ["short"], **style.model_dump()}
+def fits(answer: str, options: argparse.Namespace) -> bool:
+    return len(answer) <= options.max_tokens * CHARACTERS_PER_TOKEN
+
+
+def trained(runs: Sequence[Trajectory], style: Style, options: argparse.Namespace) -> str:
+    """Gives the model a LoRA adapter from those calls of the runs whose answers fit. Two of them are held out."""
+    calls = [
+        replace(run, id=f"{run.id}-{at}", turns=(replace(turn, state=state_before(run, at)),), split="train")
+        for run in runs
+        for at, turn in enumerate(run.turns)
+        if turn.observation and fits(turn.observation, options)
+    ]
+    calls[:2] = replace(calls[0], split="validation"), replace(calls[1], split="test")
+    write_trajectories(data := options.out / "training.jsonl", calls)
+    task = {"data": str(data), "reasoning": False, "without": ["short"], **style.model_dump()}
     recipe = {
         "model": {"name": options.model, "dtype": "fastest", "lora": {"rank": 16}},
         "envs": [{"name": "next_observation", "options": task}],
         "agent": {"max_tokens": options.max_tokens},
-        "stages": [{"kind": "sft", "steps": options.train, "tasks_per_step": 8, "lr": 5e-4, "lr_schedule": "cosine"}],
+        "stages": [{"kind": "sft", "steps": options.train, "tasks_per_step": 4, "lr": 5e-4, "lr_decay": 0.8}],
         "evaluation": {"episodes": 1, "untrained": False, "greedy": False, "controls": False, "every": 0},
     }
-    worldloop.train(recipe, folder / "run")
-    return str(folder / "run")
+    worldloop.train(recipe, options.out / "run")
+    return str(options.out / "run")
 
 
 async def answered(name: str, questions: Sequence[Question], options: argparse.Namespace) -> list[Answer]:
@@ -108,26 +117,26 @@ async def answered(name: str, questions: Sequence[Question], options: argparse.N
 
 def predicted(runs: Sequence[Trajectory], folds: Sequence[int], options: argparse.Namespace) -> None:
     """Scores the model on a random sample of the calls that replay does not answer, and prints each reply."""
-    style, questions, models = Style(history=options.history, grounding=options.grounding), [], defaultdict(list)
-    for fold in options.folds:
+    style, questions, model = Style(history=options.history, grounding=options.grounding), [], options.model
+    if options.train:  # It learns the tools from their calls, and their schemas would be most of each prompt.
+        runs = [replace(run, tools=()) for run in runs]
+        model = trained([run for run, own in zip(runs, folds, strict=True) if own not in options.folds], style, options)
+    for fold in sorted(set(folds)):
         split = in_folds(runs, folds, fold)
         logs = LoggedTurns.of(run for run in split if run.split == "train")
         turns = [(run, index) for run in split if run.split == "test" for index in range(len(run.turns))]
         new = [(run, index) for run, index in turns if not logs.replay(run.up_to(index), run.turns[index].action)]
-        model = trained(split, style, options.out / f"fold-{fold}", options) if options.train else options.model
-        questions += [(model, ask(run, index, style, logs=logs)) for run, index in new]
-    sample, right = random.Random(0).sample(questions, min(options.calls, len(questions))), 0.0
-    for model, question in sample:
-        # An answer that is too long for the reply counts as wrong, and costs no call of the model.
-        if len(question.truth) <= options.max_tokens * CHARACTERS_PER_TOKEN:
-            models[model].append(question)
-    for model, asked in models.items():
-        for one, answer in zip(asked, asyncio.run(answered(model, asked, options)), strict=True):
-            right += (exact := row_measures(one, answer.prediction)["exact"])
-            print(json.dumps({"call": one.actions[-1], "truth": one.truth, "reply": answer.text, "exact": exact}))
+        questions += [(fold, ask(run, index, style, logs=logs)) for run, index in new]
+    drawn = random.Random(0).sample(questions, min(options.calls, len(questions)))
+    sample, questions = ([one for fold, one in each if fold in options.folds] for each in (drawn, questions))
+    # An answer that is too long for the reply counts as wrong, and costs no call of the model.
+    asked, right = [question for question in sample if fits(question.truth, options)], 0.0
+    for one, answer in zip(asked, asyncio.run(answered(model, asked, options)), strict=True):
+        right += (exact := row_measures(one, answer.prediction)["exact"])
+        print(json.dumps({"call": one.actions[-1], "truth": one.truth, "reply": answer.text, "exact": exact}))
     calls = sum(len(run.turns) for run, own in zip(runs, folds, strict=True) if own in options.folds)
-    left, asked_count = len(questions) / calls, sum(map(len, models.values()))
-    figures = {"calls": calls, "not_replayed": len(questions), "sample": len(sample), "asked": asked_count}
+    left = len(questions) / calls
+    figures = {"calls": calls, "not_replayed": len(questions), "sample": len(sample), "asked": len(asked)}
     print(json.dumps(figures | {"right": right, "simulator_exact": 1 - left + left * right / len(sample)}))
 
 
@@ -140,10 +149,12 @@ if __name__ == "__main__":
     parser.add_argument("--history", type=int, help="the earlier turns that it is shown, if not all")
     parser.add_argument("--max-tokens", type=int, default=2048, help="a longer answer counts as wrong")
     parser.add_argument("--calls", type=int, default=200, help="how many of the calls that replay leaves to sample")
-    parser.add_argument("--train", type=int, metavar="STEPS", help="first train it on each fold's training split")
-    parser.add_argument("--folds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--train", type=int, metavar="STEPS", help="first train it on the folds that are not scored")
+    parser.add_argument("--folds", type=int, nargs="+", default=range(5), help="score only the sampled calls of these")
     parser.add_argument("--out", type=Path, default=Path("runs/replay"), help="keeps the replies, to resume")
     options = parser.parse_args()
+    if options.train and set(options.folds) >= set(range(5)):
+        parser.error("--train needs a fold to learn from, as with --folds 1 2 3 4")
     with tempfile.TemporaryDirectory() as scratch:
         import_logs([options.logs], file := Path(scratch, "logs.jsonl"))
         runs, seen = list(read_trajectories(file)), Counter()
