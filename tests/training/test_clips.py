@@ -6,7 +6,9 @@ import io
 import random
 import wave
 
+import peft
 import pytest
+import transformers
 from PIL import Image
 
 import worldloop
@@ -52,6 +54,18 @@ def test_a_model_that_cannot_take_a_clip_is_refused_before_its_first_step(tiny_f
     with pytest.raises(UsageError, match="has audio, and this model reads only text and images"):
         worldloop.train(load_recipe("beeps-nano", [*SHORT, f"model={tiny_folder('nano')}"]), tmp_path)
     assert not RunFolder(tmp_path).metrics()
+
+
+def test_a_loaded_audio_model_trains_with_an_adapter_and_is_exported(tiny_folder, tmp_path):
+    model = transformers.AutoModelForMultimodalLM.from_pretrained(tiny_folder("qwen2_audio"))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=r".*language_model.*q_proj"))
+    recipe = load_recipe("beeps-nano", [*SHORT, "stages.sft.steps=1", "evaluation.controls=false"])
+    worldloop.train(recipe, tmp_path / "run", model=model)
+    worldloop.export(tmp_path / "run", tmp_path / "agent")
+    assert "AutoModelForMultimodalLM" in (tmp_path / "agent/README.md").read_text()
+    agent = worldloop.load_agent(tmp_path / "agent")
+    agent.reset()
+    assert agent.act(Observation(worldloop.Audio([0.1] * 8000))).text
 
 
 def scored(accuracy, group=0, **rewards):

@@ -175,7 +175,9 @@ def test_one_command_says_how_far_to_trust_each_tool(data, tmp_path, cli):
     assert code == 0 and tools["get_order"] == {"replay_coverage": 0.5, "nearest_turn_baseline": 0.5, **right}
     assert set(tools["cancel"].values()) == {0} and "Logged in" in server.requests[0]["messages"][-3]["content"]
     code, printed, _ = cli("wm", "trust", data, "--out", tmp_path / "b")
-    assert code == 0 and ["all", "3", "0.33", "0.00", "0.33", "-"] in [line.split() for line in printed.splitlines()]
+    assert code == 0 and ["all", "3", "0.33", "0.00", "0.33", "-", "0.33"] in [
+        line.split() for line in printed.splitlines()
+    ]
 
 
 async def mcp_agent(client, task):
@@ -201,6 +203,19 @@ def test_each_episode_of_a_program_has_a_simulator_of_its_own(data):
         ("Task two.", True),
     }
     assert result.scores.measures["replayed"].mean == 1 and result.scores.errors == 0
+
+
+def test_a_call_that_the_logs_do_not_know_is_an_error_over_mcp(data):
+    results = []
+
+    async def agent(client, task):
+        async with MCPServerStreamableHttp({"url": task["mcp_url"]}) as tools:
+            results.append(await tools.call_tool("cancel", {"id": "Z9999"}))
+        await client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Done?"}])
+
+    options = {"function": agent, "simulator": {"model": "replay", "data": data, "rule": RULE}}
+    worldloop.evaluate("program", "random", options=options, split="train", episodes=1, controls=False)
+    assert [(result.isError, result.meta["source"]) for result in results] == [(True, "unknown")]
 
 
 def test_a_command_gets_a_real_environments_tools_and_its_verdict(tmp_path):

@@ -37,10 +37,11 @@ class ConsoleHandler(logging.Handler):
             errors.print(record.getMessage())
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], whole_names: bool = False) -> None:
     table = Table(*headings, box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
+    table.columns[0].no_wrap = whole_names
     for row in rows:
         table.add_row(*row)
     output.print(table, soft_wrap=False)

@@ -231,7 +231,8 @@ def trust(
     given = {"model": source, "drift": drift, "max_tokens": max_tokens, "limit": limit, "turns": 10**6, "replay": True}
     given |= {"temperature": 0.0, "grounding": trained_style(source, GROUNDING_TOKENS).grounding}
     settings = validate(BenchSettings, given, lambda _: "wm trust")
-    _print_skipped(import_logs(files, trajectories := out / "trajectories.jsonl"))
+    _print_skipped(report := import_logs(files, trajectories := out / "trajectories.jsonl"))
+    errors.print(f"kept: {_counts({'trajectories': report.trajectories, 'turns': report.turns})}")
     with results_only(as_json), Display() as display:
         summary = bench([trajectories], out / "bench", settings, watcher=display)
     if as_json:
@@ -386,7 +387,11 @@ def _print_tools(summary: Mapping[str, Any]) -> None:
         ]
         for tool, part in parts
     ]
-    print_table(["tool", "held-out calls", "replayed", "model, new calls", "simulator", "own history", "nearest"], rows)
+    print_table(
+        ["tool", "held-out calls", "replayed", "model, new calls", "simulator", "own history", "nearest"],
+        rows,
+        whole_names=True,
+    )
     if not summary["overall"]["measures"]["replay_coverage"]["mean"]:
         output.print(
             "No held-out call is replayed. A task with an initial state of its own shares no call with another."

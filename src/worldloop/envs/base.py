@@ -15,7 +15,7 @@ from typing import Any
 from worldloop.envs.names import label_of
 from worldloop.envs.options import with_switches
 from worldloop.episode import SUCCESS, Chat, Message, Observation, Reference, State, Step
-from worldloop.errors import EnvBusy, EnvError, RunError, UsageError, locate
+from worldloop.errors import EnvBusy, EnvError, RunError, UsageError, first_line, locate
 from worldloop.objects import with_objects
 from worldloop.plugins import is_interruption
 
@@ -164,6 +164,8 @@ def named_failures(spec: EnvSpec, call: str) -> Iterator[None]:
     except BaseException as error:
         if is_interruption(error):
             raise
+        if call == "prepare" and type(error) is ValueError and locate(error) == first_line(error):
+            raise EnvError(f"{spec.label}: {error}") from error  # A built-in environment has refused an option.
         raise EnvError(f"{spec.label}: {call}() raised {locate(error)}") from error
 
 

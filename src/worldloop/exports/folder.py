@@ -17,6 +17,7 @@ from worldloop.errors import RunError, UsageError, first_line
 from worldloop.exports.agent import agent_file_of
 from worldloop.model_loader import load_for_saving
 from worldloop.models.loading import save_adapter, save_merged, saved_type
+from worldloop.models.processor_inputs import TEXT_ONLY, auto_class
 from worldloop.runs.agent_file import AgentFile
 from worldloop.runs.files import atomically
 from worldloop.runs.folder import RunFolder
@@ -82,7 +83,7 @@ def export(
         else:
             save_merged(policy, partial, kind)
         stored.save(partial)
-        card = _model_card(run, step, stored, push or folder.name, adapter, policy.renderer.sees)
+        card = _model_card(run, step, stored, push or folder.name, adapter, policy.model.config)
         (partial / "README.md").write_text(card, encoding="utf-8")
     if adapter and Path(base := initial or recipe.model.name).exists():
         log.warning("the adapter's base model is the folder %s, which others will need too", base)
@@ -103,7 +104,7 @@ def _chosen(source: Path, best: bool) -> tuple[RunFolder, int]:
     return run, (best and run.best_step()) or step
 
 
-def _model_card(run: RunFolder, step: int, stored: AgentFile, name: str, is_adapter: bool, sees: bool) -> str:
+def _model_card(run: RunFolder, step: int, stored: AgentFile, name: str, is_adapter: bool, config: Any) -> str:
     """It may be published, so it names no path of this machine."""
     recipe = run.recipe()
     base = recipe.model.name
@@ -116,7 +117,7 @@ def _model_card(run: RunFolder, step: int, stored: AgentFile, name: str, is_adap
         name=name,
         base=base if is_on_hub else None,
         is_adapter=is_adapter,
-        sees=sees,
+        loader=auto_class(config) or TEXT_ONLY,
         step=step,
         stages=[stage for stage in recipe.stages if stage.steps],
         agent=stored.agent,

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from worldloop.errors import UsageError
 from worldloop.models.policy_model import copy_weights
+from worldloop.models.processor_inputs import TEXT_ONLY, auto_class
 
 _ADAPTER_FILE, _FROZEN_FILE = "initial_adapter.safetensors", "frozen.json"
 _NOT_PLAIN_LORA = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "target_parameters", "lora_bias")
@@ -38,18 +39,18 @@ class GivenModel:
             )
         if any(weight.is_meta for weight in base.parameters()):
             raise UsageError("some of the model's weights are offloaded; load it without device_map, or pass its name")
-        sees = type(base.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        has_media = auto_class(base.config) not in (TEXT_ONLY, None)
         if processor is None:
-            loader = transformers.AutoProcessor if sees else transformers.AutoTokenizer
+            loader = transformers.AutoProcessor if has_media else transformers.AutoTokenizer
             try:
                 processor = loader.from_pretrained(base.name_or_path)
             except Exception as error:  # The hub's client has many kinds of error.
                 raise UsageError(
                     "pass the model's processor or tokenizer too, since none loads by the model's name"
                 ) from error
-        wanted = transformers.ProcessorMixin if sees else transformers.PreTrainedTokenizerBase
+        wanted = transformers.ProcessorMixin if has_media else transformers.PreTrainedTokenizerBase
         if not isinstance(processor, wanted):
-            kind = "a processor, from AutoProcessor" if sees else "a tokenizer, from AutoTokenizer"
+            kind = "a processor, from AutoProcessor" if has_media else "a tokenizer, from AutoTokenizer"
             raise UsageError(f"this model's processor must be {kind}, and not a {type(processor).__name__}")
         return cls(model, processor)
 

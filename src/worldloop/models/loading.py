@@ -17,6 +17,7 @@ from worldloop.models.feature_cache import FeatureCache
 from worldloop.models.given import restore_given
 from worldloop.models.lora import add_lora, four_bits, keep_trainable, merged
 from worldloop.models.policy_model import PolicyModel
+from worldloop.models.processor_inputs import TEXT_ONLY, auto_class
 from worldloop.models.renderer import ChatRenderer
 from worldloop.models.vision import ImageEncoder, warn_of_small_images
 from worldloop.recipes.schema import NANO, MemorySettings, ModelSettings
@@ -188,17 +189,10 @@ def _from_pretrained(source: str, loading: _Loading) -> tuple[Any, Any]:
     # Of Qwen2.5-Omni, only the part that writes text is loaded.
     part = {"config": (config := config.thinker_config)} if hasattr(config, "thinker_config") else {}
     own_classes = (getattr(config, "auto_map", None) or {}) if hub["trust_remote_code"] else {}
-    sees = (
-        type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        or "AutoModelForImageTextToText" in own_classes
-    )
-    writes = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_classes
-    hears = not (sees or writes) and type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
-    if config.is_encoder_decoder or not (sees or writes or hears):
+    if not (class_name := auto_class(config, own_classes)):
         raise UsageError(f"{source} is a {config.model_type} model; choose a causal LM or an image-text model")
-    model_class = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    model_class = transformers.AutoModelForMultimodalLM if hears else model_class
-    processor_class = transformers.AutoProcessor if sees or hears else transformers.AutoTokenizer
+    model_class = getattr(transformers, class_name)
+    processor_class = transformers.AutoTokenizer if class_name == TEXT_ONLY else transformers.AutoProcessor
 
     def without_weights() -> Any:
         with torch.device("meta"):

@@ -1,9 +1,10 @@
 """The kinds of media that a model takes, and the arguments in which its processor takes them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+import transformers
 from transformers.video_utils import VideoMetadata
 
 from worldloop.clips import Audio, Video
@@ -12,7 +13,21 @@ from worldloop.errors import PromptError
 from worldloop.records.clip_files import resampled
 
 PROCESSORS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
+TEXT_ONLY = "AutoModelForCausalLM"
+_AUTO_CLASSES = {
+    "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+    TEXT_ONLY: "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING",
+}
 _TICKS = 1000  # a second. A processor takes a frame's time as its index in a video with a fixed rate.
+
+
+def auto_class(config: Any, own_classes: Collection[str] = ()) -> str | None:
+    """The name of the class of transformers that loads such a model, or None if worldloop cannot train it."""
+    for name, mapping in _AUTO_CLASSES.items():
+        if not config.is_encoder_decoder and (name in own_classes or type(config) in getattr(transformers, mapping)):
+            return name
+    return None
 
 
 def placeholder_ids(processor: Any, config: Any) -> dict[str, int]:

@@ -60,7 +60,11 @@ class Demonstration:
             return self._always
         if self._is_expert:
             if (action := await handle.expert()) is None:
-                raise EnvError(f"{handle.spec.label}: expert() gave no action; define it, or play without an expert")
+                kind = f" for {one.category}" if (one := handle.env.reference) and one.category else ""
+                raise EnvError(
+                    f"{handle.spec.label}: expert() gave no action{kind}; define it, or give a file's task a solution, "
+                    "or play without an expert"
+                )
             return action
         if not handle.env.actions:
             raise EnvError(f"{handle.spec.label}: random play needs `actions`, the list to choose from")

@@ -278,7 +278,7 @@ def test_what_the_prompt_leaves_out_is_named_each_time(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [
-        (chat([{"type": "video", "video": "a.mp4"}, {"type": "text", "text": "Who?"}]), "neither text nor an image"),
+        (chat([{"type": "file", "file": "a.pdf"}, {"type": "text", "text": "Who?"}]), "not text, an image, video"),
         ([*chat("Who?"), {"role": "tool", "content": "Ann"}], "not the system's, the user's or the assistant's"),
         (chat("Who?", "It is"), "ends with the assistant's message"),
     ],

@@ -64,6 +64,17 @@ def test_a_users_application_sees_none_of_their_files_nor_their_display(tmp_path
     assert step.success and "position (top-left x&y)" in first.text
 
 
+def test_an_interval_lets_a_key_repeat_in_the_calculator_and_a_faulty_solution_is_named(tmp_path, caplog):
+    checks = [{"element": {"tag": "text", "text": "6006"}}, {"file": "~/a.txt"}]
+    task = {"request": "Multiply.", "files": {"a.txt": ""}, "launch": [["galculator"]], "checks": checks}
+    typed, astray = ["pyautogui.write('66*91=', interval=0.4)"], [{"click": {"tag": "textbox"}}]
+    file = jsonl(tmp_path / "tasks.jsonl", task | {"solution": typed})
+    assert played("desktop", [None, None], tasks=file, view="tree")[1][-1].success and not caplog.text
+    file = jsonl(tmp_path / "tasks.jsonl", task | {"solution": astray})
+    assert not played("desktop", [None], tasks=file, view="tree")[1][-1].success
+    assert "'textbox' text=None, which the screen does not have" in caplog.text and "check number 1" in caplog.text
+
+
 def test_ctrl_c_leaves_no_desktop():
     command = [sys.executable, "-m", "worldloop", "eval", "--env", "desktop", "--model", "random", "-o", "desktops=1"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
@@ -87,6 +98,8 @@ def test_a_statement_earns_its_right_facts_and_hedging_earns_nothing():
         ({"checks": []}, "needs checks"),
         ({"checks": [{"equals": "a"}]}, "a file or an element"),
         ({"solution": ["os.system('a')"]}, "only calls of pyautogui"),
+        ({"solution": ["pyautogui.hotkey('ctrl+s')"]}, "there is no key"),
+        ({"launch": ["mousepad a.txt"]}, "a list of words"),
     ],
 )
 def test_a_bad_task_is_named(change, cause):

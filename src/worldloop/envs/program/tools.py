@@ -17,6 +17,7 @@ from worldloop.errors import EnvError, RunError
 from worldloop.http_server import address_of, running
 from worldloop.lazy import import_extra
 from worldloop.reasoning.tool_calls import RESPOND, Tools, flat_tools
+from worldloop.records.values import find, unpacked
 from worldloop.text import prompt
 
 _MAX_REQUEST_BYTES = 2**20
@@ -89,7 +90,11 @@ class ToolServer:
 
         async def call_tool(name: str, arguments: dict[str, Any]) -> Any:
             step = await server.request_context.request.scope["tool_session"].call(ToolCall(name, arguments))
-            return tool_result(step.observation.text, not step.valid, step.info.get("source"))
+            return tool_result(
+                step.observation.text,
+                not step.valid or bool(find(unpacked(step.observation.text), "error")),
+                step.info.get("source"),
+            )
 
         async def application(scope: Any, receive: Any, send: Any) -> None:
             if (session := tools._sessions.get(scope["path"].rstrip("/"))) is None:

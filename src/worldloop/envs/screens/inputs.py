@@ -9,6 +9,7 @@ from worldloop.text import valid_unicode
 
 MAX_EVENTS = 256
 MAX_TEXT = 1000  # characters that one action types
+_SHORTEST_INTERVAL = 0.2  # seconds. Models write shorter ones by habit, which would use up MAX_SLEEP.
 MAX_SLEEP = 5.0  # seconds in one action
 WAIT_SECONDS = 1.0
 
@@ -78,6 +79,9 @@ def read_events(action: str, screen: Size) -> tuple[list[Event], str | None]:
 
 def _events_of(call: GuiCall, screen: Size) -> Iterator[Event]:
     name, given = call.name, {key: value for key, value in call.arguments.items() if value is not None}
+    if not is_number(interval := given.get("interval", 0)) or interval < 0:
+        raise ValueError("interval must be a number of seconds")
+    pause = [Event("sleep", interval)] if interval >= _SHORTEST_INTERVAL else []
     if name in WORDS or name == "sleep":
         if not is_number(seconds := given.get("seconds", WAIT_SECONDS)) or seconds < 0:
             raise ValueError("sleep takes a number of seconds")
@@ -85,10 +89,11 @@ def _events_of(call: GuiCall, screen: Size) -> Iterator[Event]:
     elif name in ("write", "typewrite") and isinstance(message := given.get("message"), str):
         if not all(character.isprintable() or character in "\n\t" for character in message):
             raise ValueError("the text has a character that cannot be typed")
-        yield Event("type", valid_unicode(message))
+        for piece in valid_unicode(message) if pause else [valid_unicode(message)]:
+            yield from (Event("type", piece), *pause)
     elif name in ("write", "typewrite", "press"):
         for key in _keys(given.get("message", given.get("keys"))) * _count(given.get("presses", 1), "presses"):
-            yield from (Event("key_down", key), Event("key_up", key))
+            yield from (Event("key_down", key), Event("key_up", key), *pause)
     elif name == "hotkey":
         yield from (Event("key_down", key) for key in _keys(given.get("keys")))
         yield from (Event("key_up", key) for key in reversed(_keys(given.get("keys"))))

@@ -84,6 +84,7 @@ def read_benchmark(paths: Sequence[Path], style: Style, turns: int) -> Benchmark
     report.require_none("fix it, since a score must cover every row")
     if not benchmark.rows:
         why = f": none of its {others} trajectories is in the test split, which takes one request in ten"
+        why += ". Record 10 episodes or more, or import the file again with --test-share"
         raise UsageError(f"{paths[0]} has nothing to score{why if others else ''}")
     return benchmark
 

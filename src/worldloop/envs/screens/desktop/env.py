@@ -1,6 +1,7 @@
 """The `desktop` environment, and its state for the WorldModeling Reward."""
 
 import json
+import logging
 import random
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -21,6 +22,8 @@ from worldloop.envs.tools.tasks import read_tasks, splits_of
 from worldloop.episode import Observation, Reference, Representation, Screenshot, State, Step
 from worldloop.reasoning.screen_actions import GuiCall, read_calls
 from worldloop.text import prompt
+
+log = logging.getLogger(__name__)
 
 _GENERATED_TASKS = 3000
 _MAX_FACT = 200  # characters
@@ -122,7 +125,7 @@ class Desktop(Env):
         self.close()
         task = self.task = self._tasks[seed % len(self._tasks)]
         self.reference, self._plan = Reference(category=task.category), list(task.solution or ())
-        self._random = random.Random(seed)
+        self._random, self._follows_plan = random.Random(seed), True
         self._session = Session(task.files, self._size, self.options.limits, self.options.mounts)
         self._look(self._session.launch(task.launch, self._sees))
         return Observation(task.request, *self._shown)
@@ -133,15 +136,19 @@ class Desktop(Env):
             events, verdict = read_events(action, self._size)
         except ValueError as error:
             return Step(Observation(f"Malformed action: {one_line(str(error))}.", *self._shown), valid=False)
-        if self._plan and action == self.expert():
-            del self._plan[0]
+        self._follows_plan &= (is_planned := action == self.expert())
+        step = self._plan.pop(0) if self._plan and is_planned else None
+        if self._follows_plan and isinstance(step, Click) and not step.click.find(self.screen):
+            log.warning('the solution of "%s" clicks %s, which the screen does not have', self.task.request, step.click)
         if events:
             self._look(self._session.play(events, self._sees, self.options.step_seconds))
         if not verdict:
             return Step(Observation(*self._shown))
         files, task = self._session.sandbox.files(), self.task
-        holds = not task.infeasible and all(check.holds(files, self.screen) for check in task.checks)
-        solved = task.infeasible if verdict == "FAIL" else holds
+        failed = [number for number, check in enumerate(task.checks, start=1) if not check.holds(files, self.screen)]
+        solved = task.infeasible if verdict == "FAIL" else not (task.infeasible or failed)
+        if self._follows_plan and not solved and failed:
+            log.warning('after the solution of "%s", its check number %d does not hold', task.request, failed[0])
         self.close()
         return Step(Observation(*self._shown), float(solved), terminated=True, success=solved)
 

@@ -84,7 +84,9 @@ def require_programs(more: Sequence[str]) -> None:
     """Names with a slash are looked for when they start, since they may be among a task's files or the mounts."""
     for name in (*_PROGRAMS, *more):
         if "/" not in name and not shutil.which(name, path="/usr/bin:/bin"):
-            raise UsageError(f"there is no /usr/bin/{name}; on Debian, the desktop needs: apt install {PACKAGES}")
+            own = f"on Debian, the desktop needs: apt install {PACKAGES}"
+            is_own = name in (*_PROGRAMS, *PACKAGES.split())
+            raise UsageError(f"there is no /usr/bin/{name}; {own if is_own else 'a task launches it, so install it'}")
 
 
 class Session:

@@ -8,14 +8,16 @@ from typing import Annotated, Self
 from pydantic import Field, field_validator, model_validator
 
 from worldloop.envs.screens.desktop.session import Element, Screen
+from worldloop.envs.screens.inputs import read_events
 from worldloop.envs.tools.tasks import ListedTask, StrictModel
-from worldloop.reasoning.screen_actions import GuiCall, read_calls
+from worldloop.reasoning.screen_actions import GuiCall
 from worldloop.text import prompt
 
 KINDS = ("append", "replace", "create", "calculate", "rename", "delete")
 
 _WORDS = prompt("envs", "terminal_words").split()
 _MAX_FILES = 100
+_LARGEST_SCREEN = (3840, 3840)
 
 
 class Target(StrictModel):
@@ -55,7 +57,9 @@ class Check(StrictModel):
     def holds(self, files: Mapping[str, str], screen: Screen) -> bool:
         if self.element:
             return (self.element.find(screen) is None) == self.absent
-        if (text := files.get(str(PurePosixPath(self.file or "")))) is None or self.absent:
+        if (
+            text := files.get(str(PurePosixPath((self.file or "").removeprefix("~/").removeprefix("/home/user/"))))
+        ) is None or self.absent:
             return text is None and self.absent
         return self.contains in text and (self.equals is None or self.equals.rstrip("\n") == text.rstrip("\n"))
 
@@ -70,6 +74,13 @@ class DesktopTask(ListedTask):
     solution: Sequence[str | Click] | None = None
     category: str | None = None
 
+    @field_validator("launch", mode="before")
+    @classmethod
+    def _in_words(cls, launch: object) -> object:
+        if isinstance(launch, str) or (isinstance(launch, list) and any(isinstance(one, str) for one in launch)):
+            raise ValueError('each command is a list of words, as in [["mousepad", "a.txt"]]')
+        return launch
+
     @field_validator("files")
     @classmethod
     def _at_home(cls, files: dict[str, str]) -> dict[str, str]:
@@ -83,7 +94,7 @@ class DesktopTask(ListedTask):
         if not (self.checks or self.infeasible):
             raise ValueError("it needs checks, or else infeasible: true")
         for step in (step for step in self.solution or () if isinstance(step, str)):
-            read_calls(step)
+            read_events(step, _LARGEST_SCREEN)
         return self
 
 
