@@ -17,7 +17,7 @@ from worldloop.errors import RunError, UsageError, first_line
 from worldloop.exports.agent import agent_file_of
 from worldloop.model_loader import load_for_saving
 from worldloop.models.loading import save_adapter, save_merged, saved_type
-from worldloop.models.processor_inputs import TEXT_ONLY, auto_class
+from worldloop.models.modalities import TEXT_ONLY, auto_class
 from worldloop.runs.agent_file import AgentFile
 from worldloop.runs.files import atomically
 from worldloop.runs.folder import RunFolder

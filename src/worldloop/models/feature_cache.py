@@ -17,7 +17,7 @@ from torch import Tensor
 
 from worldloop.episode import FROM_TABLE, ImageSpan
 from worldloop.models.cpu import tower_weights
-from worldloop.models.processor_inputs import PROCESSORS
+from worldloop.models.modalities import PROCESSORS
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from worldloop.errors import UsageError
+from worldloop.models.modalities import TEXT_ONLY, auto_class
 from worldloop.models.policy_model import copy_weights
-from worldloop.models.processor_inputs import TEXT_ONLY, auto_class
 
 _ADAPTER_FILE, _FROZEN_FILE = "initial_adapter.safetensors", "frozen.json"
 _NOT_PLAIN_LORA = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "target_parameters", "lora_bias")

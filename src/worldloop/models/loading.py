@@ -16,8 +16,8 @@ from worldloop.models.cpu import widen_tower
 from worldloop.models.feature_cache import FeatureCache
 from worldloop.models.given import restore_given
 from worldloop.models.lora import add_lora, four_bits, keep_trainable, merged
+from worldloop.models.modalities import TEXT_ONLY, auto_class
 from worldloop.models.policy_model import PolicyModel
-from worldloop.models.processor_inputs import TEXT_ONLY, auto_class
 from worldloop.models.renderer import ChatRenderer
 from worldloop.models.vision import ImageEncoder, warn_of_small_images
 from worldloop.recipes.schema import NANO, MemorySettings, ModelSettings

@@ -11,13 +11,17 @@ from importlib.resources import files
 from os.path import commonprefix
 from typing import Any
 
+import torch
 from cachetools import LRUCache
 from jinja2 import TemplateError
 from PIL import Image
+from transformers.video_utils import VideoMetadata
 
+from worldloop.clips import Audio, Video
 from worldloop.episode import (
     Call,
     Chat,
+    Clip,
     ImageSpan,
     Media,
     Message,
@@ -28,7 +32,7 @@ from worldloop.episode import (
     kind_of,
 )
 from worldloop.errors import ContextFull, PromptError, RunError, UsageError, first_line
-from worldloop.models.processor_inputs import media_arguments, placeholder_ids, processed
+from worldloop.models.modalities import placeholder_ids
 from worldloop.models.tool_templates import (
     RESULT_CLOSE,
     RESULT_OPEN,
@@ -50,6 +54,7 @@ from worldloop.reasoning.tool_calls import (
     tool_schemas,
     write_calls,
 )
+from worldloop.records.clip_files import resampled
 from worldloop.text import any_of
 
 log = logging.getLogger(__name__)
@@ -61,6 +66,7 @@ _MEDIA_TOKEN = re.compile(r"(?:image|video|audio|vision|boi|eoi)\w*_token_(?:id|
 _TAG = re.compile(r"<.+>|\[.+\]")
 _CACHED_TOKENS = 500_000
 _CACHED_SIZES = 10_000
+_TICKS = 1000  # a second. A processor takes a frame's time as its index in a video with a fixed rate.
 _UTF8_BYTES = 4
 _LEAD_CHARACTERS = 64
 
@@ -259,7 +265,7 @@ class ChatRenderer:
             key: self._render([Message("user", Observation(*row))])
             for key, row in dict(zip(kinds, rows, strict=True)).items()
         }
-        return processed(self.processor, [texts[key] for key in kinds], rows)
+        return _processed(self.processor, [texts[key] for key in kinds], rows)
 
     def resized(self, size: tuple[int, int]) -> tuple[int, int]:
         """The width and height that the processor scales an image of this size to."""
@@ -337,7 +343,7 @@ class ChatRenderer:
 
     def _ids_of(self, text: str, images: Sequence[Media] = ()) -> tuple[int, ...]:
         if images:
-            arguments = media_arguments(self.processor, [images])
+            arguments = _media_arguments(self.processor, [images])
             return tuple(map(int, self.processor(text=[text], add_special_tokens=False, **arguments).input_ids[0]))
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
@@ -420,6 +426,40 @@ class ChatRenderer:
             return _SENTINEL in self._render([Message("system", Observation(_SENTINEL)), _QUESTION])
         except TemplateError:
             return False
+
+
+def _media_arguments(processor: Any, rows: Sequence[Sequence[Media]]) -> dict[str, Any]:
+    """For a text in each row. A video's frames have been chosen already, and keep their times."""
+    images = [[one for one in row if not isinstance(one, Clip)] for row in rows]
+    arguments: dict[str, Any] = {"images": images} if any(images) else {}
+    if any(videos := [[one for one in row if isinstance(one, Video)] for row in rows]):
+        arguments["videos"] = [[list(video.frames) for video in row] for row in videos]
+        arguments["video_metadata"] = [_metadata(video) for row in videos for video in row]
+        arguments["do_sample_frames"] = False
+    if sounds := [one for row in rows for one in row if isinstance(one, Audio)]:
+        rate = arguments["sampling_rate"] = processor.feature_extractor.sampling_rate
+        arguments["audio"] = [resampled(sound, rate) for sound in sounds]
+        # Whisper's extractor would cut the rest off without a word.
+        if (most := getattr(processor.feature_extractor, "n_samples", None)) and max(
+            map(len, arguments["audio"])
+        ) > most:
+            raise PromptError(f"the model's processor takes at most {most / rate:g} seconds of audio at once")
+    return arguments
+
+
+def _processed(processor: Any, texts: Sequence[str], rows: Sequence[Sequence[Media]]) -> dict[str, Any]:
+    """The processor's tensors for a text with its media in each row."""
+    tensors = dict(processor(text=list(texts), padding=True, return_tensors="pt", **_media_arguments(processor, rows)))
+    if "video_second_per_grid" in tensors:  # Qwen2.5-Omni's processor ignores the metadata, and assumes 2 a second.
+        gaps = [one.duration / len(one.frames) for row in rows for one in row if isinstance(one, Video)]
+        tensors["video_second_per_grid"] = torch.tensor(gaps) * processor.video_processor.temporal_patch_size
+    return tensors
+
+
+def _metadata(video: Video) -> VideoMetadata:
+    ticks = [round(time * _TICKS) for time in video.times]
+    total = max(round(video.duration * _TICKS), 1)
+    return VideoMetadata(total_num_frames=total, fps=_TICKS, duration=video.duration, frames_indices=ticks)
 
 
 @contextmanager
