@@ -1,3 +1,3 @@
-# A tiny model learns to count the beeps in a sound. Minutes on a CPU, with no download.
+# A tiny model is trained to count the beeps in a sound, with no download. The settings are untuned.
 extends: motion-nano
 envs: [beeps]

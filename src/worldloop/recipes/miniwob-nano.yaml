@@ -1,4 +1,4 @@
-# A tiny VLM learns three MiniWoB++ tasks from screenshots, with one click each. Under an hour on a CPU.
+# A tiny VLM is trained on three MiniWoB++ tasks from screenshots, with one click each. About an hour on a CPU.
 seed: 0
 model:
   name: nano
@@ -10,7 +10,7 @@ envs:
 # One patch is one cell of this grid, so a point is two digits.
 agent: {strategy: raw, coordinates: [10, 10], max_tokens: 12, temperature: 1.0}
 stages:
-  # Two other pages, with one element each, teach it to see. From clicks on any of several, it does not learn that.
+  # Two other pages, with one element each, teach it to see. It did not learn that from clicks on any of several.
   - name: pointing
     kind: sft
     envs: [{name: miniwob, options: {tasks: [click-test, focus-text]}}]

@@ -1,4 +1,4 @@
-# A tiny model learns which way a ball moves in a video. Minutes on a CPU, with no download.
+# A tiny model is trained to say which way a ball moves in a video, with no download. The settings are untuned.
 seed: 0
 model:
   name: nano

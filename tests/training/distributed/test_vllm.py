@@ -219,4 +219,4 @@ def test_an_image_that_becomes_tiles_is_sent_as_the_templates_one_placeholder():
     parts = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in content]
     text = chat.processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
     assert len(context) > 1000
-    assert VllmEngine(ClusterSettings(), network)._unexpanded(context) == chat.tokenizer.encode(text)
+    assert VllmEngine(ClusterSettings(), network)._prompts.fields(context)["token_ids"] == chat.tokenizer.encode(text)
