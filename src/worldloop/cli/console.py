@@ -38,7 +38,7 @@ class ConsoleHandler(logging.Handler):
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], whole_names: bool = False) -> None:
-    table = Table(*headings, box=None, pad_edge=False)
+    table = Table(*headings, box=None, pad_edge=False, collapse_padding=whole_names)
     for column in table.columns:
         column.overflow = "fold"
     table.columns[0].no_wrap = whole_names

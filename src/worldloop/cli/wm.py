@@ -388,7 +388,7 @@ def _print_tools(summary: Mapping[str, Any]) -> None:
         for tool, part in parts
     ]
     print_table(
-        ["tool", "held-out calls", "replayed", "model, new calls", "simulator", "own history", "nearest"],
+        ["tool", "test calls", "replayed", "model, new calls", "simulator", "own history", "nearest"],
         rows,
         whole_names=True,
     )
