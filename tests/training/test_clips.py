@@ -33,13 +33,14 @@ def test_nano_trains_on_both_kinds_with_their_controls_and_is_loaded_again(tmp_p
     both, replay = "envs=[{name: motion, options: {size: 32}}, beeps]", "stages.rl.algorithm={name: grpo, replay: 8}"
     summary = worldloop.train(load_recipe("motion-nano", [*SHORT, both, replay]), tmp_path)
     assert max(row["parity_gap"] for row in rl_rows(tmp_path)) < 1e-4
+    assert max(row["sampler_tokens"] for row in rl_rows(tmp_path)) < 12 * 100  # Four frames are 32 tokens.
     played = {name: row["episodes"] for name, row in summary["controls"].items()}
     assert played == {"constant": 4, "blank_images": 2, "shuffled_frames": 2, "muted_audio": 2}
     assert worldloop.evaluate("beeps", tmp_path, episodes=2).controls.keys() == {"constant", "muted_audio"}
 
 
 def test_t_grpo_scores_shuffled_frames_trains_on_none_of_them_and_warns_that_its_bonus_cancels(tmp_path, caplog):
-    worldloop.train(load_recipe("motion-nano", [*SHORT, "stages.rl.algorithm=t_grpo"]), tmp_path)
+    worldloop.train(load_recipe("motion-nano", [*SHORT, "stages.sft.steps=50", "stages.rl.algorithm=t_grpo"]), tmp_path)
     rows = rl_rows(tmp_path)
     assert [row["episodes"] for row in rows] == [12, 12]
     assert (

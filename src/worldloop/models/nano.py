@@ -181,6 +181,7 @@ def _omni(tokenizer: Any, media: Sequence[Media], settings: NanoSettings) -> tup
     patch, area = settings.patch_pixels, (settings.patches * settings.patch_pixels) ** 2
     pixels = {"size": {"shortest_edge": area, "longest_edge": area}, "patch_size": patch, "merge_size": 1}
     pixels |= _colour_statistics(media)
+    tokenizer.init_kwargs["size"] = pixels["size"]  # Only this overrides the processor's own size for a video.
     seconds = math.ceil(max((one.duration for one in media if isinstance(one, Audio)), default=1))
     processor = transformers.Qwen2_5OmniProcessor(
         transformers.Qwen2VLImageProcessor(**pixels),
