@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import base64
-import hashlib
 import io
 import math
 import wave
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from worldloop.episode import Clip, Media, Observation, from_png_base64, image_digest, png_base64
+from worldloop.episode import Clip, Media, Observation, digest_of, from_png_base64, image_digest, png_base64
 
 MAX_FRAMES = 768
 MAX_AUDIO_SECONDS = 1800
@@ -54,7 +53,7 @@ class Video(Clip):
         if not (self.times[-1] <= self.duration < math.inf and self.duration > 0):
             raise ValueError("a Video's duration must be above 0, and reach its last frame")
         self.size, self.info = (self.frames[0].size, self.times, self.duration), {}
-        self.digest = _digest(repr((self.size, [*map(image_digest, self.frames)])).encode())
+        self.digest = digest_of(repr((self.size, [*map(image_digest, self.frames)])).encode())
 
     def with_frames(self, frames: Iterable[Any]) -> Video:
         """Other frames at the same times."""
@@ -89,7 +88,7 @@ class Audio(Clip):
         self.pcm: bytes = mono.round().clip(-(2**15), 2**15 - 1).astype("<i2").tobytes()
         self.rate, self.duration = int(rate), len(mono) / rate
         self.size, self.info = (len(mono), self.rate), {}
-        self.digest = _digest(repr(self.size).encode() + self.pcm)
+        self.digest = digest_of(repr(self.size).encode() + self.pcm)
 
     @property
     def samples(self) -> Any:
@@ -103,10 +102,6 @@ class Audio(Clip):
             written.setparams((1, 2, self.rate, 0, "NONE", ""))
             written.writeframes(self.pcm)
         return file.getvalue()
-
-
-def _digest(content: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(content).digest()[:8]) >> 2
 
 
 def media_record(media: Media, longest_side: int | None = None) -> dict[str, Any]:

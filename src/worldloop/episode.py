@@ -153,8 +153,11 @@ def image_digest(image: Media) -> int:
     """A 62-bit name for the content of an RGB image, or of a clip."""
     if isinstance(image, Screenshot | Clip):
         return image.digest
-    digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
-    return int.from_bytes(digest[:8]) >> 2
+    return digest_of(repr(image.size).encode() + image.tobytes())
+
+
+def digest_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8]) >> 2
 
 
 def png_base64(image: Image.Image) -> str:

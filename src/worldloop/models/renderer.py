@@ -65,7 +65,7 @@ _PREFILL = re.compile(r"<think>\s*(?:</think>\s*)?\Z")
 _MEDIA_TOKEN = re.compile(r"(?:image|video|audio|vision|boi|eoi)\w*_token_(?:id|index)$")
 _TAG = re.compile(r"<.+>|\[.+\]")
 _CACHED_TOKENS = 500_000
-_CACHED_SIZES = 10_000
+CACHED_SIZES = 10_000
 _TICKS = 1000  # a second. A processor takes a frame's time as its index in a video with a fixed rate.
 _UTF8_BYTES = 4
 _LEAD_CHARACTERS = 64
@@ -117,7 +117,7 @@ class ChatRenderer:
         self._call_markup = re.compile(any_of(tags))
         self._escaped_markup = re.compile(any_of(_broken(self._call_markup, tag) for tag in tags))
         self._encoded: LRUCache[object, tuple[int, ...]] = LRUCache(_CACHED_TOKENS, len)
-        self._image_lengths: LRUCache[Hashable, int] = LRUCache(_CACHED_SIZES)
+        self._image_lengths: LRUCache[Hashable, int] = LRUCache(CACHED_SIZES)
         self._resized: dict[tuple[int, int], tuple[int, int]] = {}
         self._has_system_role = self._accepts_system_role()
 

@@ -97,8 +97,8 @@ def _token_types(policy: PolicyModel, ids: Integers) -> Integers:
 def lay_out(policy: PolicyModel, tokens: Tokens) -> Layout:
     ids = np.array(tokens.ids, dtype=np.int64)
     types, positions = _token_types(policy, ids), np.arange(len(ids))[None]
-    is_visual = (types > 0) & (types != _TOKEN_TYPES["audio"]) if policy.two_way else None
-    edges = [] if is_visual is None else np.flatnonzero(np.diff(is_visual, prepend=False, append=False)).tolist()
+    is_visual = (types > 0) & (types != _TOKEN_TYPES["audio"])
+    edges = np.flatnonzero(np.diff(is_visual, prepend=False, append=False)).tolist() if policy.two_way else []
     if rope_index := policy.rope_index:
         known = policy.images.position_inputs(tokens.image_spans)
         known |= {"second_per_grids": known["video_second_per_grid"]} if "video_second_per_grid" in known else {}

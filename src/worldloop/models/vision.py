@@ -20,14 +20,13 @@ from worldloop.errors import RunError
 from worldloop.models.cpu import tower_weights
 from worldloop.models.feature_cache import FeatureCache
 from worldloop.models.fused_layers import PatchedForwards
-from worldloop.models.renderer import ChatRenderer
+from worldloop.models.renderer import CACHED_SIZES, ChatRenderer
 
 log = logging.getLogger(__name__)
 
 TOKEN_TYPE_KEYS = ("mm_token_type_ids", "token_type_ids")
 _TEXT_KEYS = ("input_ids", "attention_mask", *TOKEN_TYPE_KEYS)
 _SECONDS_KEYS = ("second_per_grid_ts", "video_second_per_grid")
-_CACHED_SIZES = 10_000
 GPU_BATCH_TOKENS = 4096  # of placeholder tokens, which a frozen tower encodes at once
 
 Tensors = dict[str, Tensor]
@@ -79,7 +78,7 @@ class ImageEncoder:
         self.frozen, self.cache_bytes, self.device = frozen, cache_bytes, device
         self._model, self._renderer, self._on_disk = model, renderer, on_disk
         self._cache: LRUCache[int, Tensors] = LRUCache(cache_bytes, lambda found: sum(x.nbytes for x in found.values()))
-        self._shapes: LRUCache[Hashable, Tensors] = LRUCache(_CACHED_SIZES)
+        self._shapes: LRUCache[Hashable, Tensors] = LRUCache(CACHED_SIZES)
         self._returns_lists: dict[str, bool] = {}  # A model takes features in the form that its tower gives them.
 
     def on(self, twin: Any) -> "ImageEncoder":

@@ -407,13 +407,7 @@ def entry_of(row: Row, columns: Columns, options: Options, choice_answers: Calla
         "prompt": columns.cell("question", cells),
         **({"clips": [(one.form, len(one.sources)) for one in clips], "decoding": vars(decoding)} if clips else {}),
     }
-    left_out = (
-        *columns.found["images"],
-        *columns.found["video"],
-        *columns.found["audio"],
-        *columns.found["question"],
-        "",
-    )
+    left_out = ("", *(name for role in ("images", *KINDS, "question") for name in columns.found[role]))
     unread = [*columns.unread, *([] if boxed else columns.found["boxes"])]
     fields = {name: cell for name, cell in cells.items() if name not in left_out}
     # A custom reward may read any column. As text, a cell is the same in each format.
@@ -466,8 +460,12 @@ def as_json(value: Any) -> str:
     return valid_unicode(text)
 
 
+def _files_in(cell: Any) -> list[Any]:
+    return list_of(cell, "|\n" if str(cell)[:5] == "data:" else "|\n;")
+
+
 def sources_in(cells: Sequence[Any], folder: Path) -> list[bytes | Path]:
-    listed = [one for cell in cells for one in list_of(cell, "|\n" if str(cell)[:5] == "data:" else "|\n;")]
+    listed = [one for cell in cells for one in _files_in(cell)]
     if len(listed) > MAX_IMAGES:
         raise Unusable(f"more than {MAX_IMAGES} images")
     return [source_of(one, folder) for one in listed if one]
@@ -476,7 +474,7 @@ def sources_in(cells: Sequence[Any], folder: Path) -> list[bytes | Path]:
 def _clips(columns: Columns, cells: Mapping[str, Any], chat: Chat, folder: Path) -> list[ClipSource]:
     clips = []
     for kind in KINDS:
-        listed = [list_of(cell, "|\n" if str(cell)[:5] == "data:" else "|\n;") for cell in columns.cells(kind, cells)]
+        listed = [_files_in(cell) for cell in columns.cells(kind, cells)]
         own = clips_in(kind, listed, folder) or clips_in(kind, [[one] for one in chat.clips.get(kind, ())], folder)
         if not own and columns.found[kind] and any(f"<{kind}>" in text for text in chat.turns[::2]):
             raise Unusable(f"a question with <{kind}> and no {kind}")

@@ -259,16 +259,15 @@ def _first_columns(row: Row, options: Options) -> Columns:
                 f"{row.where} has no column for the {role}, among {', '.join(columns.names):.200}.\n"
                 f"Name it {ROLES[role][0]}, or set the option columns, as in {{{role}: NAME}}"
             )
+    others = {name: cell for name, cell in row.cells.items() if not any(name in one for one in columns.found.values())}
     if not columns.found["images"] and "images" not in options.columns:
-        for name in (name for name, cell in row.cells.items() if looks_like_image(cell)):
-            if not any(name in found for found in columns.found.values()):
-                raise UsageError(
-                    f'{row.where}: the column "{name}" seems to hold images; '
-                    f"set the option columns to {{images: {name}}}, or to {{images: null}} to leave them out"
-                )
-    for name, cell in row.cells.items():
-        is_read = any(name in found for found in columns.found.values())
-        if (kind := kind_named(cell)) and not is_read and not columns.found[kind] and kind not in options.columns:
+        for name in (name for name, cell in others.items() if looks_like_image(cell)):
+            raise UsageError(
+                f'{row.where}: the column "{name}" seems to hold images; '
+                f"set the option columns to {{images: {name}}}, or to {{images: null}} to leave them out"
+            )
+    for name, cell in others.items():
+        if (kind := kind_named(cell)) and not columns.found[kind] and kind not in options.columns:
             log.warning('the column "%s" seems to hold %s; to show it, set columns to {%s: %s}', name, kind, kind, name)
     log.info("reading the %s", columns)
     return columns

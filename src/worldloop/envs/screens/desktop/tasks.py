@@ -7,6 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from worldloop.envs.sandbox import HOME
 from worldloop.envs.screens.desktop.session import Element, Screen
 from worldloop.envs.screens.inputs import read_events
 from worldloop.envs.tools.tasks import ListedTask, StrictModel
@@ -57,9 +58,8 @@ class Check(StrictModel):
     def holds(self, files: Mapping[str, str], screen: Screen) -> bool:
         if self.element:
             return (self.element.find(screen) is None) == self.absent
-        if (
-            text := files.get(str(PurePosixPath((self.file or "").removeprefix("~/").removeprefix("/home/user/"))))
-        ) is None or self.absent:
+        path = PurePosixPath((self.file or "").removeprefix("~/").removeprefix(f"{HOME}/"))
+        if (text := files.get(str(path))) is None or self.absent:
             return text is None and self.absent
         return self.contains in text and (self.equals is None or self.equals.rstrip("\n") == text.rstrip("\n"))
 
