@@ -169,6 +169,7 @@ def _commands(events: Sequence[Event]) -> Iterator[list[str]]:
             yield [*chain, "type", "--delay", "4" if value.isascii() else "40", "--", value.replace("\n", "\r")]
             chain = []
     if any(event.value == _ENTER or (event.kind == "type" and "\n" in event.value) for event in events):
-        chain += ["sleep", "0.3"]  # GTK shows a button as pressed for 0.25 s, and is idle until it acts.
+        # GTK shows a button as pressed for 0.25 s, and is idle until it acts. A file dialog presses its button twice.
+        chain += ["sleep", "0.55"]
     if chain:
         yield chain
