@@ -13,6 +13,7 @@ from tests.games import noise, watch
 from tests.tiny_models import SMOLVLM, load
 from worldloop import Observation, UsageError, load_recipe
 from worldloop.episode import FROM_TABLE, Message
+from worldloop.models.loading import cpu_has_bfloat16
 from worldloop.models.logprobs import Sample, logprobs
 from worldloop.models.vision import pixel_inputs, warn_of_small_images
 from worldloop.recipes.schema import MemorySettings
@@ -37,6 +38,14 @@ def test_a_fast_path_that_loses_the_images_is_turned_off(network, monkeypatch, c
     monkeypatch.setattr(model, "forward", as_in_5_17)
     assert not network("qwen2_5_vl", dtype=dtype).uses("tree_attention")
     assert "does not see images" in caplog.text
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not cpu_has_bfloat16(), reason="bfloat16 is emulated on this CPU")
+def test_rounding_alone_turns_nothing_off_for_smolvlms_small_images(caplog):
+    model = load_recipe("frozenlake-smolvlm").model
+    net = load(SMOLVLM, dtype="bfloat16", processor=model.processor, lora={"rank": 16}, freeze_vision=False)
+    assert net.uses("lean_layers") and "is off" not in caplog.text
 
 
 @pytest.mark.parametrize("fast", [True, False])

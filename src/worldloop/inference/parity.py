@@ -169,6 +169,15 @@ def _sight(policy: PolicyModel, memory: MemorySettings) -> torch.Tensor:
     return states[1] - states[0]
 
 
+def _same_effect(sight: torch.Tensor, plain_sight: torch.Tensor) -> bool:
+    """Whether the images move the hidden state about as far in the plain path's direction.
+
+    In bfloat16 rounding can be over half as large as a small image's effect, but it points in other directions.
+    """
+    along, whole = sight @ plain_sight, plain_sight @ plain_sight
+    return bool((along - whole).abs() <= whole / 2)
+
+
 def _test_images() -> list[np.ndarray]:
     dark, light = np.random.default_rng(0).integers(0, 64, (2, 64, 64, 3), dtype=np.uint8)
     return [dark, 255 - light]
@@ -180,8 +189,7 @@ async def _disagreement(
     sights = _test_images() if policy.renderer.sees else ["A lake.", "A room."]
     sampling = Sampling(max_tokens=3, temperature=1.0)
     policy.enable(capabilities)
-    # The limit is a share of the images' own effect. One that allows for rounding would also allow for losing them.
-    if plain_sight is not None and (_sight(policy, memory) - plain_sight).norm() > plain_sight.norm() / 2:
+    if plain_sight is not None and not _same_effect(_sight(policy, memory), plain_sight):
         return f"it does not see images as the plain path does, with transformers {transformers.__version__}"
     engine = local_engine(policy, memory)
 
