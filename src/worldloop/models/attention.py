@@ -227,6 +227,15 @@ def _additive(hidden: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros(hidden.shape, dtype=dtype, device=hidden.device).masked_fill_(hidden, -torch.inf)
 
 
+def _masked_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    if values.is_cuda or values.dtype == torch.float32:
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+    # On a CPU the backward pass is several times slower in bfloat16. Passes with no gradient must round the same way.
+    with torch.autocast(values.device.type, enabled=False):
+        output = scaled_dot_product_attention(queries.float(), keys.float(), values.float(), mask.float(), scale=scale)
+    return output.to(values.dtype)
+
+
 class _PrefillBatch:
     """Pieces that are padded to one shape, for one call of torch's attention."""
 
@@ -255,7 +264,7 @@ class _PrefillBatch:
             places = torch.arange(keys.shape[2], device=keys.device)
             self._masks[group] = _additive((places <= before_first) | (places > last), values.dtype)
         queries = queries.transpose(1, 2).flatten(2, 3)
-        output = scaled_dot_product_attention(queries, keys, values, self._masks[group], scale=scale)
+        output = _masked_attention(queries, keys, values, self._masks[group], scale)
         return output.unflatten(2, (self._width, group)).transpose(1, 2).reshape(-1, heads * group, values.shape[-1])
 
 
