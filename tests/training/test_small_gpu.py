@@ -33,6 +33,8 @@ def adapted_names(net):
 def test_target_modules_choose_the_layers_and_leave_a_frozen_tower_alone(network):
     net = network("nano", lora={"target_modules": ["q_proj", "mlp.down_proj"]}, freeze_vision=True)
     assert adapted_names(net) == {"q_proj", "down_proj"} and not any("vision" in name for name in net.trainable())
+    net = network("nano", lora={"target_modules": ["layers.1.*"]}, freeze_vision=True)
+    assert len(adapted_names(net)) == 7 and all(".layers.1." in name for name in net.trainable())
     with pytest.raises(UsageError, match=r'target_modules has "qproj".*did you mean "q_proj"'):
         network("llama", lora={"target_modules": ["qproj"]})
 

@@ -1,6 +1,7 @@
 """LoRA: which layers get an adapter, a base model in 4 bits, and merging an adapter into its base."""
 
 import logging
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ def add_lora(model: Any, trained: set[nn.Module], settings: LoraSettings, seed: 
 
 
 def _matching(names: list[str], targets: list[str]) -> list[str]:
-    return [name for name in names if any(f".{name}".endswith(f".{target}") for target in targets)]
+    return [name for name in names if any(fnmatchcase(f".{name}", f"*.{target}") for target in targets)]
 
 
 def quantized_layers(model: Any) -> dict[str, nn.Linear]:

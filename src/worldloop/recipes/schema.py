@@ -44,7 +44,7 @@ class LoraSettings(Section):
     alpha: Positive = 32.0
     """The adapter's output is scaled by alpha / rank."""
     target_modules: list[str] = []
-    """Adapt only the layers whose names end in one of these, such as `[q_proj, v_proj]`."""
+    """Adapt only the layers whose names end in one of these, such as `[q_proj, v_proj]`. `*` is any text."""
 
 
 class NanoSettings(Section):
