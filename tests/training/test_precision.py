@@ -22,7 +22,7 @@ def coarse(tiny_folder):
     """A bfloat16 model whose attention and logits are so sharp that rounding passes PPO's clip, and its episodes."""
     net = load(tiny_folder("llama"), dtype="bfloat16")
     for name, parameter in net.trainable().items():
-        parameter.data *= 12 if "q_proj" in name or "k_proj" in name else 5 if "lm_head" in name else 1
+        parameter.data *= 24 if "q_proj" in name or "k_proj" in name else 20 if "lm_head" in name else 1
     return net, as_episodes(converse(sampler(net), images=False, max_tokens=12))
 
 
