@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from worldloop.envs.chats.messages import FileMessage, is_missing, place_images, read_messages
+from worldloop.envs.qa.cells import structure_of, text_of
 from worldloop.envs.qa.columns import CHATS, folded
 from worldloop.envs.qa.images import content_of, open_image, source_of
 from worldloop.envs.qa.options import Options
-from worldloop.envs.qa.rows import MAX_IMAGES, Entry, as_json, sources_in, split_in, structure_of, text_of
+from worldloop.envs.qa.rows import MAX_IMAGES, Entry, as_json, sources_in, split_in
 from worldloop.envs.qa.sources import Row, rows_of
 from worldloop.envs.qa.table import checked_entries
 from worldloop.episode import FROM_TABLE, Call, Chat, Message, Observation

@@ -16,11 +16,13 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from worldloop.envs.qa.answer_keys import choice_answers_of
+from worldloop.envs.qa.cells import structure_of, text_of
 from worldloop.envs.qa.clip_cells import KINDS, kind_named, may_be_clip
 from worldloop.envs.qa.columns import ROLES, Columns, folded
 from worldloop.envs.qa.images import looks_like_image
 from worldloop.envs.qa.options import AFTER_READING, Options
-from worldloop.envs.qa.rows import Entry, choice_answers_of, entry_of, structure_of, text_of
+from worldloop.envs.qa.rows import Entry, entry_of
 from worldloop.envs.qa.sources import Row, files_of, fingerprints_of, rows_of
 from worldloop.envs.tasks import Split
 from worldloop.errors import RunError, UsageError, suggest
