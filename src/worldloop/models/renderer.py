@@ -367,8 +367,8 @@ class ChatRenderer:
         if (length := self._image_lengths.get(image.size)) is None:
             ids = self.process_images([[image]])["input_ids"]
             length = self._image_lengths[image.size] = int((ids == self.placeholder_ids[kind_of(image)]).sum())
-            if not length:
-                raise PromptError(f"the model's chat template and processor make no tokens of this {kind_of(image)}")
+        if not length:
+            raise PromptError(f"the model's chat template and processor make no tokens of this {kind_of(image)}")
         return length
 
     def _render(self, messages: Sequence[Message], tools: Tools = (), add_generation_prompt: bool = True) -> str:
