@@ -15,12 +15,14 @@ from typing import Any
 
 from worldloop.algorithms.presets import PRESETS
 
+RECIPE = "shapes-nano"
 # The published alpha is for long replies. Those of nano have about 8 tokens, for which it makes lambda 0.
 ROWS = {**{name: name for name in PRESETS}, "vapo_alpha_1": "{name: vapo, lam_length: 1.0}"}
+ROWS |= {"grpo_replay": "{name: grpo, replay: 256}", "grpo_noise": "{name: grpo, noise: 500}"}
 
 
-def train(out: Path, *overrides: str) -> dict[str, Any]:
-    command = [sys.executable, "-m", "worldloop", "train", "shapes-nano", *overrides, "--json", "--out", str(out)]
+def train(recipe: str, out: Path, *overrides: str) -> dict[str, Any]:
+    command = [sys.executable, "-m", "worldloop", "train", recipe, *overrides, "--json", "--out", str(out)]
     run = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     if run.returncode:
         raise SystemExit(f"{out}: {run.stderr[-2000:]}")
@@ -29,12 +31,12 @@ def train(out: Path, *overrides: str) -> dict[str, Any]:
 
 
 def table(out: Path, presets: list[str], seeds: list[int], jobs: int, overrides: list[str]) -> str:
-    warm = train(out / "warm-start", *overrides, "stages.rl.steps=0")
+    warm = train(RECIPE, out / "warm-start", *overrides, "stages.rl.steps=0")
     model = json.dumps({"name": str((out / "warm-start" / "model").resolve()), "freeze_vision": False})
     shared = [*overrides, f"model={model}", "stages.warm_start.steps=0", "evaluation.every=0"]
 
     def one(preset: str, seed: int) -> dict[str, Any]:
-        return train(out / f"{preset}-{seed}", *shared, f"stages.rl.algorithm={ROWS[preset]}", f"seed={seed}")
+        return train(RECIPE, out / f"{preset}-{seed}", *shared, f"stages.rl.algorithm={ROWS[preset]}", f"seed={seed}")
 
     with ThreadPoolExecutor(jobs) as pool:
         running = {(preset, seed): pool.submit(one, preset, seed) for seed in seeds for preset in presets}
