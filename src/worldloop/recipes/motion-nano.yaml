@@ -1,4 +1,4 @@
-# A tiny model is trained to say which way a ball moves in a video, with no download. The settings are untuned.
+# A tiny model is trained to say which way a ball moves in a video, with no download.
 seed: 0
 model:
   name: nano
@@ -6,15 +6,16 @@ model:
 envs: [{name: motion, options: {size: 32}}]
 agent: {strategy: raw, max_tokens: 4, temperature: 1.0}
 stages:
-  - {name: warm_start, kind: sft, steps: 200, tasks_per_step: 16, lr: 1e-3, beta2: 0.95, warmup: 10}
+  - {name: warm_start, kind: sft, steps: 50, tasks_per_step: 16, lr: 1e-3, beta2: 0.95, warmup: 10}
   - name: rl
     kind: rl
-    steps: 150
+    steps: 120
     tasks_per_step: 32
     group_size: 4
-    lr: 5e-4
+    lr: 7e-4
     beta2: 0.95
     warmup: 5
     lr_decay: 0.8
-    algorithm: {name: rloo, entropy: 0.02}
-evaluation: {episodes: 400, untrained: false, every: 50, validation_episodes: 200}
+    # Without the KL term it settles on one answer for a question before it has learned to see.
+    algorithm: {name: rloo, kl_coef: 0.1, kl_in: loss}
+evaluation: {episodes: 400, untrained: false, every: 85, validation_episodes: 200}
