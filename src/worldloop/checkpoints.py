@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from worldloop.errors import NEW_RUN, RunError, UsageError
+from worldloop.models.critic import Critic
 from worldloop.models.policy_model import PolicyModel, copy_weights, local
 from worldloop.runs.files import atomically, encode, write_checksums
 from worldloop.runs.folder import Progress
@@ -35,6 +36,12 @@ def save_checkpoint(folder: Path, save_weights: Callable[[Path], None], progress
 
 def restore_policy(folder: Path, policy: PolicyModel) -> None:
     copy_weights(policy.trainable(), load_tensors(folder / POLICY_FILE))
+
+
+def restore_critic(folder: Path, critic: Critic) -> None:
+    saved = load_tensors(folder / LEARNER_FILE)
+    own = {name.removeprefix("critic/"): saved[name] for name in saved if name.startswith("critic/")}
+    copy_weights(critic.trainable(), own)
 
 
 def optimizer_tensors(optimizer: torch.optim.Optimizer, parts: Parameters) -> dict[str, Tensor]:

@@ -4,22 +4,26 @@ import difflib
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from worldloop.errors import UsageError
 from worldloop.models.api.model import open_api_model
 from worldloop.models.base import Model
 from worldloop.objects import is_object, object_named
+from worldloop.recipes.algorithm import AlgorithmSettings
 from worldloop.recipes.rewards import RewardJudgeSettings
 from worldloop.recipes.schema import NANO, MemorySettings, ModelSettings
 from worldloop.recipes.sources import ModelSource
 from worldloop.rewards.judge import StatementJudge
+from worldloop.rollout.plans import Planner, check_plans
 from worldloop.rollout.play import Actor
 from worldloop.rollout.scripted import SCRIPTED
 from worldloop.runs.agent_file import AgentFile
 from worldloop.runs.files import damaged_file
 from worldloop.runs.folder import RunFolder
+from worldloop.runs.forks import checkpoint_named
 
 if TYPE_CHECKING:
     from worldloop.models.policy_model import PolicyModel
@@ -111,6 +115,48 @@ async def load_model(source: ModelSource, max_context: int | None, arguments: Mo
     if checkpoint:
         restore_policy(checkpoint, policy)
     return local_engine(policy, memory)
+
+
+def check_planner(source: ModelSource, plans: int, choose: str, temperature: float) -> None:
+    """Refuses plans that could not be sampled or chosen, before any model is loaded."""
+    check_plans(plans, choose, temperature)
+    if plans > 1 and not source.base_url and source.name in SCRIPTED:
+        raise UsageError(f"{source.name} is no model, and has one plan; leave plans out")
+    if plans > 1 and choose == "critic":
+        _critic_of(source)
+
+
+async def load_planner(source: ModelSource, model: Any, plans: int, choose: str) -> Planner | None:
+    """What chooses among the `plans` replies of `model`, which was opened from `source`."""
+    if plans == 1 or choose == "vote":
+        return Planner(plans) if plans > 1 else None
+    from worldloop.checkpoints import restore_critic
+    from worldloop.inference.engine import PolicyVersion
+    from worldloop.models.critic import Critic
+
+    checkpoint, algorithm = _critic_of(source)
+    if is_separate := algorithm.critic == "model":
+        # A run's final model has its adapter merged in, and the second model's own adapter needs the base.
+        stored = source.model_copy(update={"name": str(checkpoint)})
+        model = await load_model(stored, None, ModelSettings(name=stored.name))
+    restore_critic(checkpoint, critic := Critic(model.policy, is_separate))
+    if not is_separate:
+        await model.load_weights(PolicyVersion(value_head=critic.values))
+    return Planner(plans, partial(critic.last_values, max_tokens=model.memory.train_tokens))
+
+
+def _critic_of(source: ModelSource) -> tuple[Path, AlgorithmSettings]:
+    """The checkpoint that holds a model's critic, and the algorithm that trained it."""
+    fix = "or choose plans by vote"
+    if not (run := run_of(source)) or not run.checkpoints():
+        raise UsageError(f"{source.name} has no critic, which only a run's checkpoints keep; name a run, {fix}")
+    checkpoint = run.checkpoint(step := checkpoint_named(Path(source.name))[1])
+    stage = run.recipe().stages[run.progress(step).stage]
+    if not (algorithm := stage.algorithm) or not algorithm.has_critic:
+        raise UsageError(f"stage {stage.name} of {source.name} has no critic; train with bi_level_ppo or ppo, {fix}")
+    if algorithm.advantage == "turn_gae" and algorithm.turn_value == "first":
+        raise UsageError(f"the run's critic values a turn before its plan; train with turn_value=last, {fix}")
+    return checkpoint, algorithm
 
 
 def _save_given(settings: ModelSettings, folder: Path) -> ModelSettings:

@@ -163,6 +163,11 @@ def evaluate(
         int | None, typer.Option(help="Tasks to play. By default the run's own number, all of a dataset's, or 100.")
     ] = None,
     samples: Annotated[int, typer.Option(help="Plays of each task, for pass@k and a majority vote.")] = 1,
+    plans: Annotated[int, typer.Option(help="Replies to sample at each turn, of which one is played.")] = 1,
+    choose: Annotated[
+        Literal["critic", "vote"],
+        typer.Option(help="Play the plan that the critic values most, or the commonest."),
+    ] = "critic",
     split: Annotated[Literal["train", "validation", "test"], typer.Option(help="Which tasks to play.")] = "test",
     option: Options = None,
     max_turns: MaxTurns = None,
@@ -210,6 +215,8 @@ def evaluate(
             served=assignments(served),
             episodes=episodes,
             samples=samples,
+            plans=plans,
+            choose=choose,
             split=split,
             options=assignments(option),
             max_turns=max_turns,

@@ -19,7 +19,7 @@ from worldloop.errors import EnvError, UsageError, suggest
 from worldloop.evaluation.controls import control_figures, score_controls
 from worldloop.evaluation.env_specs import TABLES, chosen_envs
 from worldloop.evaluation.held_out import EpisodeCache, check_rows, play_held_out, repeated
-from worldloop.model_loader import open_actor, open_statement_judge, run_of
+from worldloop.model_loader import check_planner, load_planner, open_actor, open_statement_judge, run_of
 from worldloop.models.api.cache import usage_in
 from worldloop.models.api.model import ApiModel
 from worldloop.objects import add_object, given
@@ -30,6 +30,7 @@ from worldloop.recipes.sources import ModelSource, source_of
 from worldloop.recipes.validation import validate
 from worldloop.rewards.compose import Rewards
 from worldloop.rollout.agent import Agent
+from worldloop.rollout.plans import Choice
 from worldloop.rollout.play import Actor
 from worldloop.rollout.scores import Scores, by_env, over_samples, score, with_custom_parts
 from worldloop.rollout.scripted import SCRIPTED, Scripted
@@ -59,6 +60,7 @@ class Evaluation:
         by_env: With several environments, each one's own evaluation.
         controls: The scores of the best `constant` answer or fixed policy, and of the model with `blank_images`,
             `shuffled_frames` or `muted_audio`.
+        plans: With several plans at each turn, their `count` and how to `choose` one.
     """
 
     env: str
@@ -70,10 +72,12 @@ class Evaluation:
     usage: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     by_env: Mapping[str, "Evaluation"] = field(default_factory=dict)
     controls: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    plans: Mapping[str, int | str] = field(default_factory=dict)
 
     def summary(self) -> dict[str, Any]:
-        subject = {"env": self.env, "model": self.model, "split": self.split, "held_out": self.held_out}
+        subject: dict[str, Any] = {"env": self.env, "model": self.model, "split": self.split, "held_out": self.held_out}
         parts = {label: {"held_out": part.held_out, **asdict(part.scores)} for label, part in self.by_env.items()}
+        subject |= {"plans": self.plans} if self.plans else {}
         figures = asdict(self.scores) | control_figures(self.controls)
         return subject | figures | {"usage": self.usage} | ({"by_env": parts} if parts else {})
 
@@ -108,6 +112,8 @@ def evaluate(
     out: str | Path | None = None,
     watcher: Watcher | None = None,
     rewards: Any = None,
+    plans: int = 1,
+    choose: Choice = "critic",
 ) -> Evaluation:
     """Scores a model on held-out tasks. A run brings its own settings, which these arguments override.
 
@@ -128,6 +134,8 @@ def evaluate(
         out: A folder for the scores, the episodes and a report. An interrupted evaluation resumes from it.
         watcher: Is told of the progress.
         rewards: Custom rewards, as for `train`, in place of the run's own.
+        plans: Replies to sample at each turn, of which one is played.
+        choose: Play the one that the run's `critic` values most, or the actions that win a `vote`.
 
     Example:
         print(worldloop.evaluate("frozenlake", "runs/demo", episodes=100).scores.success_rate)
@@ -173,7 +181,10 @@ def evaluate(
         recipe,
         run.tables() if run and not has_own_data else {},
         validate(RewardSettings, custom, lambda _: "rewards") if custom else None,
+        plans,
+        choose,
     )
+    check_planner(source, plans, choose, job.settings.temperature)
     if samples > 1 and job.settings.temperature == 0:
         raise UsageError("at temperature 0 all samples are the same; raise it with --agent temperature=0.7")
     folder = RunFolder(Path(out)) if out else None
@@ -207,6 +218,8 @@ class _Job:
     recipe: Recipe | None
     tables: Mapping[str, str]  # The digests that the run's tables had.
     rewards: RewardSettings | None
+    plans: int
+    choose: Choice
 
     def check_not_replacing(self, folder: RunFolder) -> None:
         subject = [self.source.name, ", ".join(spec.label for spec in self.specs), self.split]
@@ -220,13 +233,17 @@ class _Job:
             for tasks in mix:
                 if self.tables.get(tasks.spec.label, tasks.content_digest) != tasks.content_digest:
                     log.warning("the table of %s has changed since the run, so scores may differ", tasks.spec.label)
+                if tasks.is_program and self.plans > 1:
+                    raise UsageError("a program reads the model's replies itself, so it has no plans; leave plans out")
             async with (
                 open_actor(self.source, own, self.settings.max_context, self.arguments) as actor,
                 open_statement_judge(self.judge, own) as judge,
             ):
+                planner = await load_planner(self.source, actor, self.plans, self.choose)
                 for tasks in mix:
                     settings = self._settings_for(tasks)
-                    agent = agents[tasks.spec] = replace(Agent.from_settings(settings), judge=judge).on(actor)
+                    agent = replace(Agent.from_settings(settings), judge=judge, planner=planner).on(actor)
+                    agents[tasks.spec] = agent
                     actors = [identity(one) for one in (self.source, self.judge) if one]
                     cached = finished.of(tasks.spec, self.split, actors, settings.model_dump(), *self._given())
                     scored += (distinct := await tasks.first(self.split, self._count_for(tasks)))
@@ -249,6 +266,7 @@ class _Job:
         whole = self._result(", ".join(parts), all(tasks.held_out for tasks in mix), episodes)
         if whole.scores.errors == whole.scores.episodes:
             raise EnvError(f"{whole.scores.first_error}\n{len(episodes)} of {len(episodes)} episodes failed.")
+        whole = replace(whole, plans={"count": self.plans, "choose": self.choose} if self.plans > 1 else {})
         return replace(whole, usage=usage | usage_in(own), by_env=parts if len(parts) > 1 else {}, controls=controls)
 
     def _custom_rewards(self, spec: EnvSpec) -> Rewards | None:
@@ -267,6 +285,7 @@ class _Job:
     def _given(self) -> list[Any]:
         """The model's arguments that replies depend on. Those that are absent leave a kept episode's key as it was."""
         own = {"processor": self.arguments.processor, "template": self.arguments.template}
+        own["plans"] = {self.choose: self.plans} if self.plans > 1 else {}
         return [{name: arguments} for name, arguments in own.items() if arguments]
 
     async def _score_controls(

@@ -11,13 +11,14 @@ from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Tasks
 from worldloop.episode import Ending, Episode, Message, Observation, Step, Turn, derive_seed
 from worldloop.errors import ContextFull, UsageError, suggest
-from worldloop.model_loader import load_model, run_of
+from worldloop.model_loader import check_planner, load_model, load_planner, run_of
 from worldloop.models.base import Model, Request
 from worldloop.reasoning.tool_calls import flat_tools
 from worldloop.recipes.schema import AgentSettings, ModelSettings
 from worldloop.recipes.sources import ModelSource
 from worldloop.recipes.validation import validate
 from worldloop.rollout.agent import Agent, screen_size
+from worldloop.rollout.plans import Choice, Planner
 from worldloop.runs.agent_file import NAME, AgentFile, Prompt
 from worldloop.runs.folder import RunFolder
 
@@ -42,8 +43,11 @@ class Decision:
 class TrainedAgent:
     """What `load_agent` returns. It plays one episode at a time."""
 
-    def __init__(self, model: Model, settings: AgentSettings, prompts: Mapping[str, Prompt]) -> None:
-        self._model, self._settings, self._prompts = model, settings, prompts
+    def __init__(
+        self, model: Model, settings: AgentSettings, prompts: Mapping[str, Prompt], planner: Planner | None = None
+    ) -> None:
+        self._model, self._prompts = model, prompts
+        self._configured = replace(Agent.from_settings(settings), planner=planner)
         self._episodes = itertools.count()
         self._episode: Episode | None = None
 
@@ -62,7 +66,7 @@ class TrainedAgent:
         if (env := env or next(iter(self._prompts))) not in self._prompts:
             raise UsageError(f'the run had no environment "{env}"; {suggest(env, self._prompts)}')
         self._prompt = prompt = self._prompts[env]
-        self._agent = Agent.from_settings(self._settings).required_to_use(prompt.strategy).on(self._model)
+        self._agent = self._configured.required_to_use(prompt.strategy).on(self._model)
         self._episode = Episode(
             env,
             next(self._episodes) if seed is None else seed,
@@ -89,10 +93,11 @@ class TrainedAgent:
         messages, tools = agent.messages(episode), agent.tools(episode)
         try:
             request = Request(messages, agent.sampling, seed, agent.window is None, episode.seed, tools)
-            reply = run_blocking(self._model.generate(request))
+            reply, parsed, actions = run_blocking(
+                agent.decide(self._model, request, prompt.actions_per_turn, prompt.separator, prompt.lenient)
+            )
         except ContextFull as full:
             raise UsageError(f"the episode no longer fits: {full}; call reset()") from None
-        parsed, actions = agent.read(reply, prompt.actions_per_turn, prompt.separator, prompt.lenient)
         self._episode = replace(episode, turns=(*episode.turns, Turn(seen[-1], reply)))
         screen = screen_size(episode.turns, seen[-1])
         return Decision(
@@ -100,12 +105,16 @@ class TrainedAgent:
         )
 
 
-def load_agent(source: str | Path, *, device: str = "auto", **settings: Any) -> TrainedAgent:
+def load_agent(
+    source: str | Path, *, device: str = "auto", plans: int = 1, choose: Choice = "critic", **settings: Any
+) -> TrainedAgent:
     """Loads a trained agent, which builds its prompts and reads its replies as it did in training.
 
     Args:
         source: A run, one of its checkpoints, or an export's folder or hub id.
         device: Where the model runs.
+        plans: Replies to sample at each turn, of which one is played.
+        choose: Play the one that the run's `critic` values most, or the actions that win a `vote`.
         **settings: Keys of a recipe's `agent` to change, such as `temperature=0`.
 
     Example:
@@ -118,8 +127,10 @@ def load_agent(source: str | Path, *, device: str = "auto", **settings: Any) -> 
     chosen = validate(AgentSettings, dict(stored.agent) | settings, lambda _: "load_agent")
     if fixed := settings.keys() & {"strategy", "representation"}:
         raise UsageError(f"{min(fixed)} is part of the prompt that the agent was trained with, and cannot change")
+    check_planner(named, plans, choose, chosen.temperature)
     arguments = ModelSettings(name=named.name, template=stored.template)
-    return TrainedAgent(run_blocking(load_model(named, chosen.max_context, arguments)), chosen, stored.prompts)
+    model = run_blocking(load_model(named, chosen.max_context, arguments))
+    return TrainedAgent(model, chosen, stored.prompts, run_blocking(load_planner(named, model, plans, choose)))
 
 
 def agent_file_of(run: RunFolder) -> AgentFile:

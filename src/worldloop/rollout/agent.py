@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from PIL import Image
@@ -9,7 +10,7 @@ from PIL import Image
 from worldloop.envs.pool import EnvHandle
 from worldloop.episode import Episode, Message, Observation, Reply, Representation, State, Turn
 from worldloop.errors import UsageError
-from worldloop.models.base import Sampling
+from worldloop.models.base import Model, Request, Sampling
 from worldloop.reasoning.screen_actions import Size, rescaled
 from worldloop.reasoning.strategies import (
     REQUIRED_STRATEGIES,
@@ -24,6 +25,7 @@ from worldloop.reasoning.tool_calls import Tools
 from worldloop.recipes.schema import AgentSettings
 from worldloop.rewards.judge import StatementJudge
 from worldloop.rollout.ablations import ABLATIONS
+from worldloop.rollout.plans import Planner
 from worldloop.text import prompt
 
 
@@ -33,7 +35,8 @@ class Agent:
 
     The `judge` scores its statements about a state that is given in words. An `ablation` changes what the model is
     shown, as by blanking its images. It is shown only the last `images` of an episode, and gives points in its
-    `coordinates`. `resize` gives an image's size after the model's processor.
+    `coordinates`. `resize` gives an image's size after the model's processor. A `planner` chooses each reply from
+    several.
     """
 
     strategy: Strategy
@@ -45,6 +48,7 @@ class Agent:
     images: int | None = None
     coordinates: str | Sequence[int] = "screen"
     resize: Callable[[Size], Size] | None = None
+    planner: Planner | None = None
 
     @classmethod
     def from_settings(cls, settings: AgentSettings) -> "Agent":
@@ -131,6 +135,15 @@ class Agent:
         """A reply's fields and its actions. A `lenient` environment gets the whole of one that has no action."""
         parsed = self.strategy.parse(reply)
         return parsed, self.strategy.actions(parsed, actions_per_turn, separator) or (reply.whole,) * lenient
+
+    async def decide(
+        self, model: Model, request: Request, actions_per_turn: int, separator: str, lenient: bool
+    ) -> tuple[Reply, Parsed, tuple[str, ...]]:
+        """The reply to play, and what `read` gives for it."""
+        read = partial(self.read, actions_per_turn=actions_per_turn, separator=separator, lenient=lenient)
+        planner = self.planner
+        reply = await (planner.best(model, request, lambda one: read(one)[1]) if planner else model.generate(request))
+        return reply, *read(reply)
 
     def _messages(self, episode: Episode) -> list[Message]:
         turns, observation = episode.turns, episode.last_observation or Observation()

@@ -12,7 +12,7 @@ from worldloop.endpoint.server import Endpoint
 from worldloop.envs.pool import EnvHandle, EnvPool
 from worldloop.envs.program.env import Program
 from worldloop.envs.tasks import Task
-from worldloop.episode import Ending, Episode, Observation, Reply, State, Step, TokenTrace, Turn, derive_seed
+from worldloop.episode import Ending, Episode, Observation, State, Step, TokenTrace, Turn, derive_seed
 from worldloop.errors import NEW_RUN, ContextFull, EnvError, EpisodeError, PromptError, UsageError
 from worldloop.models.base import Model, Request
 from worldloop.reasoning.strategies import statement_accuracy
@@ -172,8 +172,10 @@ class _EpisodeRunner:
             parsed = agent.strategy.parse(reply)
         else:
             continues = agent.window is None and len(self.turns) + 1 < handle.max_turns
-            reply = await self._ask(self.actor, agent.sampling.max_tokens, seed, continues)
-            parsed, actions = agent.read(reply, handle.actions_per_turn, handle.env.separator, bool(handle.env.lenient))
+            request, env = self._request(agent.sampling.max_tokens, seed, continues), handle.env
+            reply, parsed, actions = await agent.decide(
+                self.actor, request, handle.actions_per_turn, env.separator, bool(env.lenient)
+            )
             outcome = await act(handle, self.observation, one_by_one([agent.to_screen(one, screen) for one in actions]))
             after = await _state_after(handle, before)
         accuracy = handle.guard(
@@ -200,17 +202,15 @@ class _EpisodeRunner:
         self.observation = step.observation
         return step
 
-    async def _ask(self, model: Model, max_tokens: int, seed: int = 0, continues: bool = False) -> Reply:
+    def _request(self, max_tokens: int, seed: int = 0, continues: bool = False) -> Request:
         messages = self.agent.messages(self.episode(Ending.TURN_LIMIT))
         messages = list(map(self._noise.added, messages)) if self._noise else messages
         sampling = replace(self.agent.sampling, max_tokens=max_tokens)
-        return await model.generate(
-            Request(messages, sampling, seed, continues, self.task.stream, self.agent.tools(self.start))
-        )
+        return Request(messages, sampling, seed, continues, self.task.stream, self.agent.tools(self.start))
 
     async def _look_ahead(self) -> TokenTrace | None:
         try:
-            return None if isinstance(self.actor, Scripted) else (await self._ask(self.actor, 1)).trace
+            return None if isinstance(self.actor, Scripted) else (await self.actor.generate(self._request(1))).trace
         except ContextFull:
             return None
 

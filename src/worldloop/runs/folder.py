@@ -252,10 +252,10 @@ class RunFolder:
         numbers = [path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*")]
         return sorted(int(number) for number in numbers if number.isdecimal())
 
-    def progress(self) -> Progress:
-        """The progress at the last checkpoint."""
-        steps = self.checkpoints()
-        return Progress(**read_record(self.checkpoint(steps[-1]) / "progress.json")) if steps else Progress()
+    def progress(self, step: int | None = None) -> Progress:
+        """The progress at a step's checkpoint, or else at the last one."""
+        step = max(self.checkpoints(), default=None) if step is None else step
+        return Progress() if step is None else Progress(**read_record(self.checkpoint(step) / "progress.json"))
 
     def best_step(self) -> int | None:
         """The kept checkpoint with the best validation score, or total reward if the recipe has a reward of its own.

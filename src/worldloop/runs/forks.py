@@ -12,7 +12,7 @@ from worldloop.recipes.changes import Change, changes_between
 from worldloop.recipes.loading import dump_recipe
 from worldloop.recipes.schema import Recipe
 from worldloop.runs.files import atomically, damaged_file, encode, read_record, write_text
-from worldloop.runs.folder import Progress, RunFolder
+from worldloop.runs.folder import RunFolder
 
 _WEIGHTS = ("model.name", "model.revision", "model.lora", "model.quantization", "model.freeze_vision", "model.nano")
 _MADE_FIRST = ("record", "world_model")
@@ -57,7 +57,7 @@ def checkpoint_named(source: Path, run: RunFolder | None = None) -> tuple[RunFol
 
 def _checked_changes(parent: RunFolder, step: int, recipe: Recipe) -> list[Change]:
     """What the fork changes. It cannot change what the checkpoint's weights are, or the stages that made them."""
-    old, index = parent.recipe(), _progress(parent, step).stage
+    old, index = parent.recipe(), parent.progress(step).stage
     anew = f"To start a new run from these weights, leave --from out and set model.name={parent.checkpoint(step)}"
     if len(recipe.stages) <= index or recipe.stages[index].kind != old.stages[index].kind:
         stages = ", ".join(stage.name for stage in old.stages[: index + 1])
@@ -79,10 +79,6 @@ def _checked_changes(parent: RunFolder, step: int, recipe: Recipe) -> list[Chang
     )
 
 
-def _progress(run: RunFolder, step: int) -> Progress:
-    return Progress(**read_record(run.checkpoint(step) / "progress.json"))
-
-
 @contextmanager
 def branched(parent: RunFolder, step: int, run: RunFolder, recipe: Recipe) -> Iterator[RunFolder]:
     """Leaves `run` as if it had stopped right after that step, before its evaluations there, once the block ends."""
@@ -94,7 +90,7 @@ def branched(parent: RunFolder, step: int, run: RunFolder, recipe: Recipe) -> It
         rows = [row for row in parent.metrics() if row["step"] < step + (row["kind"] == "train")]
         write_text(new.metrics_file, "".join(map(encode, rows)))
         # Stages that are given in passes have their steps counted only in the parent's recipe.
-        begun = parent.recipe().stages[: _progress(parent, step).stage + 1]
+        begun = parent.recipe().stages[: parent.progress(step).stage + 1]
         stages = [
             ours.model_copy(update={"steps": theirs.steps}) if theirs and ours.passes else ours
             for ours, theirs in itertools.zip_longest(recipe.stages, begun)

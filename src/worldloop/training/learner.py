@@ -25,6 +25,7 @@ from worldloop.checkpoints import (
 from worldloop.errors import NEW_RUN, RunError
 from worldloop.inference.engine import ValueHead
 from worldloop.lazy import import_extra
+from worldloop.models.critic import Critic
 from worldloop.models.logprobs import MicroBatch, Sample, micro_batches, parity_is_lost, per_token
 from worldloop.models.policy_model import SHRINK_THE_MODEL, PolicyModel, TokenBudget, copy_weights, local
 from worldloop.recipes.schema import Stage
@@ -41,29 +42,6 @@ def useful_tokens(budget: int, config: Any, device_kind: str) -> int:
     if device_kind != "cpu":
         return budget
     return min(budget, max(_CPU_TOKENS, _CPU_HIDDEN_STATES // (config.hidden_size * config.num_hidden_layers)))
-
-
-class Critic:
-    """The value function: a linear head on the hidden state before each token, the policy's own or a second model's."""
-
-    def __init__(self, policy: PolicyModel, is_separate: bool) -> None:
-        self.is_separate = is_separate
-        self.backbone = policy.clone() if is_separate else policy
-        self.head = nn.Linear(policy.width, 1, device=policy.device)
-        nn.init.zeros_(self.head.weight)
-        nn.init.zeros_(self.head.bias)
-
-    def values(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden.float())[:, 0]
-
-    def forward(self, micro: MicroBatch) -> Tensor:
-        """The values before a micro-batch's reply tokens, in a forward pass of its own."""
-        return self.values(micro.hidden(self.backbone))
-
-    def trainable(self) -> dict[str, nn.Parameter]:
-        """The weights that the policy does not share."""
-        own = self.backbone.trainable() if self.is_separate else {}
-        return own | {f"value_head.{name}": parameter for name, parameter in self.head.named_parameters()}
 
 
 class Learner:
