@@ -1,11 +1,14 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
+from benchmarks.suite.blind import HARD_LAKE, HARD_ROOM, pushes_greedily, safest_path
 from tests.games import run_episodes, spec
 from worldloop.envs import FrozenLake, Sokoban
+from worldloop.envs.grid import MOVES
 from worldloop.rollout.scripted import SCRIPTED
 
 
@@ -81,6 +84,34 @@ def test_the_frozenlake_expert_never_falls_in():
     episodes = run_episodes(SCRIPTED["expert"], spec("frozenlake", view="text"), range(300))
     assert all(episode.success or len(episode.turns) == 3 for episode in episodes)
     assert sum(episode.success for episode in episodes) >= 297
+
+
+@pytest.mark.parametrize(("name", "options"), [("frozenlake", HARD_LAKE), ("sokoban", HARD_ROOM)])
+def test_the_harder_settings_take_as_many_moves_as_they_say(name, options):
+    episodes = run_episodes(SCRIPTED["expert"], replace(spec(name, view="text", **options), max_turns=5), range(10))
+    lengths = [sum(len(turn.actions) for turn in episode.turns) for episode in episodes]
+    assert all(episode.success for episode in episodes)
+    assert options["min_solution"] == min(lengths) < max(lengths) <= options["max_solution"]
+
+
+def test_a_lake_that_cannot_exist_is_refused():
+    with pytest.raises(ValueError, match="no lake that takes 3 moves"):
+        FrozenLake(size=2, min_solution=3).reset(0)
+
+
+def test_the_safest_path_goes_round_the_likeliest_hole():
+    lakes = [{(0, 1)}, {(0, 1)}, {(1, 1)}, {(0, 1), (1, 1), (2, 1)}]
+    crossed, cells = safest_path(3, (0, 0), (0, 2), lakes)
+    assert crossed == 3 and (2, 1) in cells
+
+
+def test_greedy_pushes_solve_a_corridor_and_fail_where_the_nearest_push_is_a_dead_end():
+    game = room()
+    assert pushes_greedily(game, list(MOVES))
+    # Pushed right, the box stands against the right wall with no floor above it. It has to go down first.
+    game.floor = frozenset({(0, 0), (0, 1), (1, 0), (1, 1), (1, 2), (2, 0), (2, 1), (2, 2)})
+    game.player, game.boxes, game.targets = (1, 0), frozenset({(1, 1)}), frozenset({(2, 2)})
+    assert game.expert() == "Up" and not pushes_greedily(game, list(MOVES))
 
 
 @pytest.mark.parametrize("game", [FrozenLake(tile=16), Sokoban(tile=16)])

@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping
 from typing import ClassVar
 
-from worldloop.envs.grid import GridGame, View, neighbour, shortest_path
+from worldloop.envs.grid import LEVEL_ATTEMPTS, GridGame, View, neighbour, shortest_path
 from worldloop.envs.options import require
 from worldloop.episode import Observation, Step
 from worldloop.reasoning.states.grid import Cell, GridState
@@ -22,6 +22,7 @@ class FrozenLake(GridGame):
         slip: The chance that a move goes sideways.
         view: `image` or `text`.
         tile: The side of a cell in the image, in pixels.
+        min_solution, max_solution: The fewest and the most moves that the shortest way across may take.
 
     Example:
         env = FrozenLake(size=5, view="text")
@@ -38,12 +39,25 @@ class FrozenLake(GridGame):
         "√": ("player", "goal"),
     }
 
-    def __init__(self, size: int = 4, ice: float = 0.8, slip: float = 0.0, view: View = "image", tile: int = 64):
+    def __init__(
+        self,
+        size: int = 4,
+        ice: float = 0.8,
+        slip: float = 0.0,
+        view: View = "image",
+        tile: int = 64,
+        min_solution: int = 1,
+        max_solution: int | None = None,
+    ):
         require("size", size, 2, 16)
+        require("min_solution", min_solution, 1, size**2)
+        if max_solution is not None:
+            require("max_solution", max_solution, min_solution, 256)
         require("ice", ice, 0.3, 1.0)
         require("slip", slip, 0.0, 1.0)
         super().__init__(size, view, tile)
         self.ice, self.slip = ice, slip
+        self.solutions = range(min_solution, (max_solution or size**2) + 1)
         self.instructions = prompt(
             "envs",
             "frozenlake",
@@ -54,12 +68,15 @@ class FrozenLake(GridGame):
     def reset(self, seed: int) -> Observation:
         self.random = random.Random(seed)
         cells = [(row, column) for row in range(self.size) for column in range(self.size)]
-        while True:
+        for _ in range(LEVEL_ATTEMPTS):
             self.player, self.goal = self.random.sample(cells, 2)
             free = [cell for cell in cells if cell not in (self.player, self.goal)]
             self.holes = {cell for cell in free if self.random.random() >= self.ice}
-            if self._path():
+            if len(self._path() or ()) in self.solutions:
                 return self.observe()
+        raise ValueError(
+            f"found no lake that takes {self.solutions[0]} moves or more; lower min_solution, or raise size"
+        )
 
     def play(self, move: str) -> Step:
         if self.random.random() < self.slip:

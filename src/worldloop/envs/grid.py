@@ -18,6 +18,7 @@ from worldloop.reasoning.states.grid import Cell
 MOVES = {"Up": (-1, 0), "Down": (1, 0), "Left": (0, -1), "Right": (0, 1)}
 View = Literal["image", "text"]
 Position = TypeVar("Position", bound=Hashable)
+LEVEL_ATTEMPTS = 20_000
 _UNITS = 256  # the side of the square that sprites are drawn in
 
 

@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping
 from typing import ClassVar
 
-from worldloop.envs.grid import MOVES, GridGame, View, neighbour, shortest_path
+from worldloop.envs.grid import LEVEL_ATTEMPTS, MOVES, GridGame, View, neighbour, shortest_path
 from worldloop.envs.options import require
 from worldloop.episode import Observation, Step
 from worldloop.reasoning.states.grid import Cell, GridState
@@ -13,7 +13,6 @@ from worldloop.text import prompt
 Position = tuple[Cell, frozenset[Cell]]  # the player and the boxes
 
 _INNER_WALL_FRACTION = 0.2
-_LEVEL_ATTEMPTS = 20_000
 
 
 class Sokoban(GridGame):
@@ -27,6 +26,7 @@ class Sokoban(GridGame):
         max_solution: The most moves that a level needs, up to 20.
         view: `image` or `text`.
         tile: The side of a cell in the image, in pixels.
+        min_solution: The fewest moves that a level needs.
 
     Example:
         env = Sokoban(boxes=2, max_solution=8, view="text")
@@ -49,21 +49,31 @@ class Sokoban(GridGame):
         "S": ("player", "target"),
     }
 
-    def __init__(self, size: int = 6, boxes: int = 1, max_solution: int = 5, view: View = "image", tile: int = 48):
+    def __init__(
+        self,
+        size: int = 6,
+        boxes: int = 1,
+        max_solution: int = 5,
+        view: View = "image",
+        tile: int = 48,
+        min_solution: int = 1,
+    ):
         require("size", size, 5, 10)
         require("boxes", boxes, 1, 3)
         require("max_solution", max_solution, 1, 20)
+        require("min_solution", min_solution, 1, max_solution)
         super().__init__(size, view, tile)
-        self.box_count, self.max_solution = boxes, max_solution
+        self.box_count, self.min_solution, self.max_solution = boxes, min_solution, max_solution
         self.instructions = prompt("envs", "sokoban", view=prompt("envs", f"sokoban_{view}"))
 
     def reset(self, seed: int) -> Observation:
         generator = random.Random(seed)
-        for _ in range(_LEVEL_ATTEMPTS):
-            if self._pull_a_level(generator) and self._solution(self.max_solution):
+        for _ in range(LEVEL_ATTEMPTS):
+            if self._pull_a_level(generator) and len(self._solution(self.max_solution) or ()) >= self.min_solution:
                 return self.observe()
         raise ValueError(
-            f"found no level with {self.box_count} boxes that {self.max_solution} moves solve; raise max_solution"
+            f"found no level with {self.box_count} boxes that takes {self.min_solution} to {self.max_solution} moves; "
+            "raise max_solution, or lower min_solution"
         )
 
     def play(self, move: str) -> Step:
