@@ -26,13 +26,10 @@ class Planner:
         seeds = [request.seed, *(derive_seed(request.seed, "plan", number) for number in range(1, self.count))]
         replies = await all_of([model.generate(replace(request, seed=seed)) for seed in seeds])
         replies = [reply for reply in replies if actions_of(reply)] or replies
-        scores: Sequence[float]
-        if self.values:
-            scores = self.values([reply.trace for reply in replies if reply.trace])
-        else:
-            votes = Counter(plans := list(map(actions_of, replies)))
-            scores = [votes[plan] for plan in plans]
-        return replies[scores.index(max(scores))]
+        votes = Counter(plans := list(map(actions_of, replies)))
+        traces = [reply.trace for reply in replies if reply.trace]
+        scores = self.values(traces) if self.values else [votes[plan] for plan in plans]
+        return replies[max(range(len(replies)), key=lambda index: scores[index])]
 
 
 def check_plans(count: object, choose: str, temperature: float) -> None:
