@@ -99,6 +99,12 @@ def test_a_second_model_that_has_learned_the_values_makes_a_random_policy_play_w
     assert "plans" not in one and critic["plans"] == {"count": 8, "choose": "critic"}
 
 
+def test_scores_with_other_plans_are_not_replaced(run, tmp_path):
+    worldloop.evaluate("tests.games:Doors", run, plans=2, out=tmp_path)
+    with pytest.raises(UsageError, match="holds scores with other plans"):
+        worldloop.evaluate("tests.games:Doors", run, plans=2, choose="vote", out=tmp_path)
+
+
 def test_plans_that_cannot_be_chosen_are_refused(run, tmp_path):
     worldloop.export(run, export := tmp_path / "export")
     cases = [

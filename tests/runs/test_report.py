@@ -517,6 +517,7 @@ def test_a_video_and_a_sound_play(visit, root):
     worldloop.evaluate(Clips, "expert", episodes=1, controls=False, out=root / "clips")
     page = visit((root / "clips/report.html").as_uri())
     first = page.locator(".video img").first.get_attribute("src")
+    assert page.locator(".video input").first.bounding_box()["width"] > 60
     page.locator(".video button").first.click()
     page.get_by_text("0.50 of 0.75 s").wait_for()
     assert page.locator(".video img").first.get_attribute("src") != first

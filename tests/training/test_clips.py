@@ -13,8 +13,9 @@ from PIL import Image
 
 import worldloop
 from tests.scripted_server import MODEL, ScriptedServer
-from worldloop import Ending, Env, Episode, Observation, Step, Turn, UsageError, Video, load_recipe
+from worldloop import Ending, Env, Episode, Message, Observation, Step, Turn, UsageError, Video, load_recipe
 from worldloop.episode import Reply
+from worldloop.rollout.noise import EpisodeNoise
 from worldloop.runs.folder import RunFolder
 from worldloop.training.temporal import TemporalBonus, bonus_cancels
 
@@ -49,6 +50,20 @@ def test_t_grpo_scores_shuffled_frames_trains_on_none_of_them_and_warns_that_its
         <= 0.3 * sum(row["success_rate"] for row in rows) + 1e-6
     )
     assert "temporal_bonus changed no advantage" in caplog.text
+
+
+@pytest.mark.parametrize("recipe", ["motion-nano", "beeps-nano"])
+def test_noise_reaches_video_and_is_warned_of_on_sound(recipe, tmp_path, caplog):
+    worldloop.train(
+        load_recipe(recipe, [*SHORT, "evaluation.controls=false", "stages.rl.algorithm.noise=500"]), tmp_path
+    )
+    assert ("noise did nothing" in caplog.text) == (recipe == "beeps-nano")
+
+
+def test_each_frame_gets_noise_of_its_own_and_keeps_its_time():
+    clean = Video([Image.new("RGB", (8, 8), "grey")] * 2, times=[0.5, 2])
+    (noised,) = EpisodeNoise(500, 0).added(Message("user", Observation(clean))).content.parts
+    assert noised.times == (0.5, 2) and len({frame.tobytes() for frame in (*noised.frames, clean.frames[0])}) == 3
 
 
 def test_a_model_that_cannot_take_a_clip_is_refused_before_its_first_step(tiny_folder, tmp_path):

@@ -51,9 +51,16 @@ def test_a_teacher_equal_to_the_student_changes_nothing(teacher, tmp_path):
     assert final_weights(tmp_path) == final_weights(teacher)
 
 
-def test_another_vocabulary_is_refused(tiny_folder, tmp_path):
+@pytest.mark.parametrize("before", ["", f"{WARM_START}, "])
+def test_another_vocabulary_is_refused_before_any_step(tiny_folder, tmp_path, before):
     with pytest.raises(UsageError, match="has another vocabulary"):
-        worldloop.train(quick(*ONE_GAME, f"stages=[{distilling(tiny_folder('llama'), 1)}]"), tmp_path)
+        worldloop.train(quick(*ONE_GAME, f"stages=[{before}{distilling(tiny_folder('llama'), 1)}]"), tmp_path)
+    assert not RunFolder(tmp_path).checkpoints()
+
+
+def test_a_policy_with_nothing_to_show_itself_is_warned_of(tmp_path, caplog):
+    worldloop.train(quick(*ONE_GAME, f"stages=[{distilling('self', 1)}]"), tmp_path)
+    assert "the teacher self taught nothing" in caplog.text
 
 
 def test_a_teacher_on_a_vllm_server_scores_turns_with_images_as_a_local_one_does(network, tiny_folder):

@@ -239,7 +239,8 @@ def evaluate(
         print(json.dumps(summary))
     else:
         rows = [*summary["by_env"].items(), ("mean", summary)] if result.by_env else [(summary["env"], summary)]
-        print_scores(f"{summary['episodes'] // samples} {split} tasks" + f" x {samples}" * (samples > 1), rows)
+        title = f"{summary['episodes'] // samples} {split} tasks" + f" x {samples}" * (samples > 1)
+        print_scores(title + f", {plans} plans by {choose}" * (plans > 1), rows)
         print_controls(summary["controls"], summary)
         _warn_unless(summary["held_out"] or split == "train")
         if out:

@@ -10,7 +10,7 @@ from worldloop.runs.watcher import Watcher
 
 _SECONDS_BETWEEN_LINES = 15
 _FIGURES = {"state_accuracy": "state", "prediction_accuracy": "prediction"}
-_TRAINING_FIGURES = ("reward", "entropy", "kl", "update_kl")
+_TRAINING_FIGURES = ("reward", "entropy", "kl", "update_kl", "teacher_kl")
 
 
 class Display(Watcher):

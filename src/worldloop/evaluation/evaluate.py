@@ -225,6 +225,12 @@ class _Job:
         subject = [self.source.name, ", ".join(spec.label for spec in self.specs), self.split]
         if (summary := folder.summary()) and (held := [summary[key] for key in ("model", "env", "split")]) != subject:
             raise UsageError("{} holds the scores of {} on {} ({}); choose another --out".format(folder.path, *held))
+        if summary and summary.get("plans", {}) != self.planning:
+            raise UsageError(f"{folder.path} holds scores with other plans; choose another --out")
+
+    @property
+    def planning(self) -> dict[str, int | str]:
+        return {"count": self.plans, "choose": self.choose} if self.plans > 1 else {}
 
     async def run(self, trained: Path | None, own: Path | None, finished: EpisodeCache) -> Evaluation:
         parts, agents, rewards, scored = {}, {}, {}, list[Task]()
@@ -266,7 +272,7 @@ class _Job:
         whole = self._result(", ".join(parts), all(tasks.held_out for tasks in mix), episodes)
         if whole.scores.errors == whole.scores.episodes:
             raise EnvError(f"{whole.scores.first_error}\n{len(episodes)} of {len(episodes)} episodes failed.")
-        whole = replace(whole, plans={"count": self.plans, "choose": self.choose} if self.plans > 1 else {})
+        whole = replace(whole, plans=self.planning)
         return replace(whole, usage=usage | usage_in(own), by_env=parts if len(parts) > 1 else {}, controls=controls)
 
     def _custom_rewards(self, spec: EnvSpec) -> Rewards | None:
@@ -284,8 +290,7 @@ class _Job:
 
     def _given(self) -> list[Any]:
         """The model's arguments that replies depend on. Those that are absent leave a kept episode's key as it was."""
-        own = {"processor": self.arguments.processor, "template": self.arguments.template}
-        own["plans"] = {self.choose: self.plans} if self.plans > 1 else {}
+        own = {"processor": self.arguments.processor, "template": self.arguments.template, "plans": self.planning}
         return [{name: arguments} for name, arguments in own.items() if arguments]
 
     async def _score_controls(

@@ -143,11 +143,12 @@ async def check_rows(
                     fitting += 1
                 except (ContextFull, PromptError) as error:
                     row = chat.where if chat else handle.env.row_name(seed)  # type: ignore[attr-defined]
-                    first_fault = first_fault or f"{row}: {error}"
+                    more = ", raise agent.max_context," if isinstance(error, ContextFull) else ","
+                    first_fault = first_fault or f"{row}: {error}; fix the row{more}"
         if fitting if skips else first_fault:
             break
     if first_fault and not (skips and fitting):
-        raise UsageError(f"{first_fault}; fix the row, raise agent.max_context, or set the option skip_bad_rows=true")
+        raise UsageError(f"{first_fault} or set the option skip_bad_rows=true")
 
 
 def watched(watcher: Watcher, tasks: Sequence[Task], split: Split, done: int = 0) -> AbstractContextManager[None]:

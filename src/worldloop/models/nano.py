@@ -185,7 +185,7 @@ def _omni(tokenizer: Any, media: Sequence[Media], settings: NanoSettings) -> tup
     seconds = math.ceil(max((one.duration for one in media if isinstance(one, Audio)), default=1))
     processor = transformers.Qwen2_5OmniProcessor(
         transformers.Qwen2VLImageProcessor(**pixels),
-        transformers.Qwen2VLVideoProcessor(**pixels),
+        transformers.Qwen2VLVideoProcessor(**pixels, cap_pixels_per_frame=False),
         transformers.WhisperFeatureExtractor(feature_size=_MEL_BINS, chunk_length=2 * seconds),
         tokenizer,
         template_text("nano_clips"),

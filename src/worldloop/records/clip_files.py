@@ -18,6 +18,7 @@ MAX_BYTES = 1_000_000_000
 MAX_SOURCE_PIXELS = 7680 * 4320
 # Not all that FFmpeg knows: a playlist would have it open other files, or addresses.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,gif,apng,ogg,wav,flac,mp3,aac,aiff"
+_KNOW_THEIR_LENGTH = {"mov", "matroska", "flv", "flac", "aiff"}  # For the others, FFmpeg may only estimate it.
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Decoding:
 
 def read_video(content: bytes, decoding: Decoding, name: str = "") -> Video:
     """Takes the frames that are on the screen at the chosen times, upright, each with the time at which it appears."""
+    _check_whole(content, "video", name)
     with _opened(content, "video", name) as (container, stream):
         if stream.width * stream.height > MAX_SOURCE_PIXELS:
             raise Unusable(f"video of more than {MAX_SOURCE_PIXELS:,} pixels a frame", name)
@@ -67,6 +69,7 @@ def read_video(content: bytes, decoding: Decoding, name: str = "") -> Video:
 
 def read_audio(content: bytes, decoding: Decoding, name: str = "") -> Audio:
     """Takes a file's first sound track, which may be a video's."""
+    _check_whole(content, "audio", name)
     with _opened(content, "audio", name) as (container, stream):
         resampler, pieces, count = import_extra("av", "av").AudioResampler("fltp", rate=stream.rate), [], 0
         for frame in container.decode(stream):
@@ -84,6 +87,18 @@ def resampled(audio: Audio, rate: int) -> np.ndarray:
     frame = av.AudioFrame.from_ndarray(audio.samples[None], format="flt", layout="mono")
     frame.sample_rate, resampler = audio.rate, av.AudioResampler("flt", "mono", rate)
     return np.concatenate([piece.to_ndarray()[0] for one in (frame, None) for piece in resampler.resample(one)])
+
+
+def _check_whole(content: bytes, kind: str, name: str) -> None:
+    """Refuses a file that holds clearly less than its header says. FFmpeg would read what is left without a word."""
+    with _opened(content, kind, name) as (container, _):
+        ends = [(one.pts + (one.duration or 0)) * one.time_base for one in container.demux() if one.pts is not None]
+        is_known = container.format.name.split(",")[0] in _KNOW_THEIR_LENGTH
+        promised_seconds = (container.duration or 0) / 1e6 * is_known
+    # WAV and AVI give their size. A writer that cannot seek leaves 0 there, or a huge number.
+    promised_bytes = int.from_bytes(content[4:8], "little") * content.startswith(b"RIFF")
+    if max(ends, default=0) < 0.9 * promised_seconds - 0.1 or len(content) / 0.9 < promised_bytes <= MAX_BYTES:
+        raise Unusable(f"{kind} that is damaged, since its file ends early", name)
 
 
 @contextmanager

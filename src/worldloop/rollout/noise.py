@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from PIL import Image
 
-from worldloop.episode import Episode, Message, Observation, TokenTrace, image_digest
+from worldloop.clips import Video
+from worldloop.episode import Episode, Media, Message, Observation, TokenTrace, image_digest
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,17 @@ def signal_share(strength: int) -> float:
 
 @dataclass
 class EpisodeNoise:
-    """The noise of one episode. An image gets the same noise at each turn that shows it."""
+    """The noise of one episode. An image or a video gets the same noise at each turn that shows it."""
 
     strength: int
     seed: int
-    _noised: dict[int, Image.Image] = field(default_factory=dict)
-    _clean: dict[int, Image.Image] = field(default_factory=dict)
+    _noised: dict[int, Media] = field(default_factory=dict)
+    _clean: dict[int, Media] = field(default_factory=dict)
 
     def added(self, message: Message) -> Message:
-        parts = (self._noised_copy(part) if isinstance(part, Image.Image) else part for part in message.content.parts)
+        parts = (
+            self._noised_copy(one) if isinstance(one, Image.Image | Video) else one for one in message.content.parts
+        )
         return replace(message, content=Observation(*parts))
 
     def removed(self, episode: Episode) -> Episode:
@@ -51,13 +54,19 @@ class EpisodeNoise:
         )
         return replace(episode, turns=turns, lookahead=self._cleaned(episode.lookahead), noised=bool(self._clean))
 
-    def _noised_copy(self, image: Image.Image) -> Image.Image:
-        if (digest := image_digest(image)) not in self._noised:
-            share, pixels = signal_share(self.strength), np.asarray(image) / 255
-            noise = np.random.default_rng([self.seed, digest]).standard_normal(pixels.shape)
-            mixed = (math.sqrt(share) * pixels + math.sqrt(1 - share) * noise).clip(0, 1)
-            self._noised[digest] = Image.fromarray((255 * mixed).round().astype(np.uint8))
-            self._clean[image_digest(self._noised[digest])] = image
+    def _noised_copy(self, seen: Image.Image | Video) -> Media:
+        if (digest := image_digest(seen)) not in self._noised:
+            share, generator = signal_share(self.strength), np.random.default_rng([self.seed, digest])
+
+            def noised(image: Image.Image) -> Image.Image:
+                pixels = np.asarray(image) / 255
+                mixed = math.sqrt(share) * pixels + math.sqrt(1 - share) * generator.standard_normal(pixels.shape)
+                return Image.fromarray((255 * mixed.clip(0, 1)).round().astype(np.uint8))
+
+            self._noised[digest] = (
+                seen.with_frames(map(noised, seen.frames)) if isinstance(seen, Video) else noised(seen)
+            )
+            self._clean[image_digest(self._noised[digest])] = seen
         return self._noised[digest]
 
     def _cleaned(self, trace: TokenTrace | None) -> TokenTrace | None:

@@ -86,6 +86,8 @@ async def run_stages(context: RunContext) -> dict[str, Any]:
         if logger.run.noted("parent", {}).get("step") == stage_ends(context.recipe)[-1]:
             log.warning("the fork has no steps left to take; raise the last stage's steps, or add a stage")
     else:
+        for later in [stage for stage in context.recipe.stages if stage.steps][1:]:
+            await STAGE_KINDS[later.kind].check_with_model(context, later)
         await evaluator.test()
     for index, settings in enumerate(context.recipe.stages):
         if index >= logger.progress.stage and settings.steps:

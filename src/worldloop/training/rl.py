@@ -69,6 +69,11 @@ class RlStage(TrainingStage):
         if settings.algorithm.critic_warmup >= settings.steps > 0:
             log.warning("only the critic learns in stage %s; lower critic_warmup, or raise steps", settings.name)
 
+    @staticmethod
+    async def check_with_model(context: RunContext, settings: Stage) -> None:
+        if settings.teacher:
+            await Teacher.load(settings.teacher, context.learner, context.collector.local_worker.agent)
+
     async def collect(self, step: int) -> StepEpisodes:
         if self.settings.teacher and not self._teacher:
             self._teacher = await Teacher.load(self.settings.teacher, self.context.learner, self.agent)
@@ -77,10 +82,15 @@ class RlStage(TrainingStage):
         )
         while groups := sampling.next_groups:
             await sampling.add(await self.rollouts.episodes(step, groups))
-        episodes = sampling.result()
-        self.context.logger.health.check_policy(episodes.rewarded, self._compares_episodes)
+        episodes, health = sampling.result(), self.context.logger.health
+        health.check_policy(episodes.rewarded, self._compares_episodes)
+        if self.algorithm.noise and step == self.start and not any(one.noised for one in episodes.rewarded):
+            health.warn("no noise", "noise did nothing in the stage's first step; it is added to images and video only")
         if self._teacher and episodes.kept:
-            episodes = replace(episodes, teacher_ratios=await self._teacher.log_ratios(episodes.kept))
+            episodes = replace(episodes, teacher_ratios=(ratios := await self._teacher.log_ratios(episodes.kept)))
+            if not self._teacher.score and not ratios.any():
+                lack = "no task had a reference answer or a solved episode to show"
+                health.warn("no demonstration", f"the teacher self taught nothing in a step, since {lack}")
         return replace(episodes, metrics={**episodes.metrics, **diversity_metrics(episodes.rewarded)})
 
     async def _compute_rewards(self, step: int, episodes: Sequence[Episode]) -> list[Episode]:

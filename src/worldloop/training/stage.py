@@ -63,6 +63,10 @@ class TrainingStage(ABC):
     def check(settings: Stage) -> None:
         """Loads what the settings name, so that a mistake shows before the first stage and not after it."""
 
+    @staticmethod  # noqa: B027
+    async def check_with_model(context: RunContext, settings: Stage) -> None:
+        """The same for what has to fit the policy, once that is loaded."""
+
     @staticmethod
     def open_actor(context: RunContext, settings: Stage) -> AbstractAsyncContextManager[Actor | None]:
         """Opens whoever rolls out the stage's episodes. None stands for the policy."""

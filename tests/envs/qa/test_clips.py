@@ -164,6 +164,32 @@ def test_a_bad_file_is_named_as_a_bad_row(cells, options, words):
         shown(cells, **options)
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "codec"),
+    [
+        ("video", "a.mkv", "libx264"),
+        ("video", "a.webm", "libvpx-vp9"),
+        ("video", "a.avi", "mpeg4"),
+        ("video", "a.flv", "flv"),
+        ("audio", "a.wav", "pcm_s16le"),
+        ("audio", "a.aiff", "pcm_s16be"),
+    ],
+)
+def test_a_file_that_ends_early_is_a_bad_row(kind, name, codec):
+    content = Path(write_video(name, codec=codec) if kind == "video" else write_tone(name, codec)).read_bytes()
+    assert shown({kind: name}).media
+    Path(f"cut-{name}").write_bytes(content[: len(content) * 7 // 10])
+    with pytest.raises(UsageError, match="its file ends early"):
+        shown({kind: f"cut-{name}"})
+
+
+def test_a_wav_file_that_was_written_to_a_pipe_is_whole():
+    content = Path(write_tone("a.wav", "pcm_s16le")).read_bytes()
+    size, unknown = content.index(b"data") + 4, b"\xff" * 4
+    Path("piped.wav").write_bytes(content[:4] + unknown + content[8:size] + unknown + content[size + 4 :])
+    assert shown({"audio": "piped.wav"}).media[0].duration == 1
+
+
 def test_equal_questions_about_different_videos_are_different_tasks():
     rows = [{"question": "What?", "answer": "1", "video": write_video(f"{count}.mp4", count)} for count in (5, 6)]
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -207,6 +207,7 @@ def _build(folder: Path, stamp: str, options: Options, read: Callable[[Skips], I
 
 def _entries(options: Options, skips: Skips) -> Iterator[Entry]:
     columns: Columns | None = None
+    logged: set[str] = set()
     choice_answers = cache(lambda: choice_answers_of(islice(rows_of(options, Skips()), _SAMPLED_ROWS), options))
 
     def read(row: Row) -> Entry:
@@ -215,6 +216,9 @@ def _entries(options: Options, skips: Skips) -> Iterator[Entry]:
             columns = _first_columns(row, options)
         elif columns.names != list(row.cells):
             columns = _columns_of(row, options)
+        if roles := {role for role, found in columns.found.items() if found} - logged:
+            log.info("reading the %s%s", columns, f", from {row.where} on" * bool(logged))
+            logged.update(roles)
         return entry_of(row, columns, options, choice_answers)
 
     return checked_entries(rows_of(options, skips), read, options, skips)
@@ -271,7 +275,6 @@ def _first_columns(row: Row, options: Options) -> Columns:
     for name, cell in others.items():
         if (kind := kind_named(cell)) and not columns.found[kind] and kind not in options.columns:
             log.warning('the column "%s" seems to hold %s; to show it, set columns to {%s: %s}', name, kind, kind, name)
-    log.info("reading the %s", columns)
     return columns
 
 
