@@ -61,7 +61,9 @@ class Sokoban(GridGame):
         require("size", size, 5, 10)
         require("boxes", boxes, 1, 3)
         require("max_solution", max_solution, 1, 20)
-        require("min_solution", min_solution, 1, max_solution)
+        require("min_solution", min_solution, 1, 20)
+        if min_solution > max_solution:
+            raise ValueError(f"min_solution is above max_solution, which is {max_solution}; raise that too")
         super().__init__(size, view, tile)
         self.box_count, self.min_solution, self.max_solution = boxes, min_solution, max_solution
         self.instructions = prompt("envs", "sokoban", view=prompt("envs", f"sokoban_{view}"))

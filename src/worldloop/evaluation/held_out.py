@@ -143,12 +143,13 @@ async def check_rows(
                     fitting += 1
                 except (ContextFull, PromptError) as error:
                     row = chat.where if chat else handle.env.row_name(seed)  # type: ignore[attr-defined]
-                    more = ", raise agent.max_context," if isinstance(error, ContextFull) else ","
+                    more = " or raise agent.max_context" * isinstance(error, ContextFull)
                     first_fault = first_fault or f"{row}: {error}; fix the row{more}"
         if fitting if skips else first_fault:
             break
     if first_fault and not (skips and fitting):
-        raise UsageError(f"{first_fault} or set the option skip_bad_rows=true")
+        rest = "No other row fits either" if skips else "To pass over such rows, set the option skip_bad_rows=true"
+        raise UsageError(f"{first_fault}. {rest}")
 
 
 def watched(watcher: Watcher, tasks: Sequence[Task], split: Split, done: int = 0) -> AbstractContextManager[None]:
