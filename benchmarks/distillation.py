@@ -14,7 +14,7 @@ from worldloop.runs.folder import RunFolder
 
 TARGET = 0.85
 WINDOW = 10  # steps, over which the success in training is averaged
-TASKS_PER_STEP = 16
+TASKS_PER_STEP = 32
 
 
 def rl_steps(run: Path) -> list[dict[str, Any]]:
@@ -33,10 +33,10 @@ def student_stages(teacher: Path, episodes: int) -> str:
     """The warm start that the teacher's own RL began with, and then distillation alone."""
     warm_start = {"name": "warm_start", "kind": "sft", "expert_share": 0.1, "steps": 1500, "lr": 2e-3, "warmup": 20}
     distil = {"name": "distil", "kind": "rl", "steps": episodes // TASKS_PER_STEP, "teacher": str(teacher.resolve())}
-    distil |= {"lr": 3e-4, "output_lr": 3e-3, "warmup": 5, "ppo_epochs": 2}
+    distil |= {"lr": 5e-4, "output_lr": 3e-3, "warmup": 5, "ppo_epochs": 4, "tasks_per_step": TASKS_PER_STEP}
     distil |= {"algorithm": {"name": "grpo", "advantage": "none", "loss_aggregation": "token"}}
-    shared = {"tasks_per_step": TASKS_PER_STEP, "beta2": 0.95, "lr_decay": 0.9}
-    return json.dumps([warm_start | shared, distil | shared])
+    shared = {"tasks_per_step": 16, "beta2": 0.95, "lr_decay": 0.9}
+    return json.dumps([shared | warm_start, shared | distil])
 
 
 def table(out: Path, seeds: list[int], overrides: list[str]) -> str:
