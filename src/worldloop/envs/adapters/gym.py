@@ -5,6 +5,7 @@ import enum
 import importlib
 import os
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,7 @@ _HEADLESS = {
     "SDL_NO_SIGNAL_HANDLERS": "1",  # or else pygame swallows SIGTERM
     "PYGAME_HIDE_SUPPORT_PROMPT": "1",
 }
+_RENDERING = threading.Lock()  # Two threads that draw with pygame at once spoil each other's images.
 # Gymnasium knows an id only once its package has been imported.
 _PACKAGES = {"MiniGrid": "minigrid", "BabyAI": "minigrid", "MiniWorld": "miniworld", "ALE": "ale_py"}
 
@@ -169,7 +171,8 @@ class Gym(Adapter):
     def _observe(self, raw: Any) -> Observation:
         mission = [raw["mission"]] if isinstance(raw, Mapping) and isinstance(raw.get("mission"), str) else []
         if self.game.render_mode == "rgb_array":
-            return Observation(self.game.render(), *mission)
+            with _RENDERING:
+                return Observation(self.game.render(), *mission)
         if self.game.render_mode == "ansi":
             return Observation(self.known.board(str(self.game.render())), *mission)
         if hasattr(self.game.unwrapped, "pprint_grid"):

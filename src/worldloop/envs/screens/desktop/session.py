@@ -152,6 +152,9 @@ class Session:
 def _commands(events: Sequence[Event]) -> Iterator[list[str]]:
     """xdotool's arguments. `type` takes all that follows it as text, and so ends a command."""
     chain: list[str] = []
+    # A character that is not on the keyboard has a key for one delay, and is lost if a busy program reads it later.
+    typed = sum(len(event.value) for event in events if event.kind == "type")
+    slow = str(min(max(10_000 // max(typed, 1), 40), 250))  # milliseconds
     for event in events:
         value = event.value
         if event.kind == "move":
@@ -165,8 +168,8 @@ def _commands(events: Sequence[Event]) -> Iterator[list[str]]:
             chain += [event.kind.replace("_", ""), value.keysym]
         elif event.kind == "sleep":
             chain += ["sleep", f"{value:f}"]
-        else:  # With a shorter delay, characters that are not on the keyboard get lost.
-            yield [*chain, "type", "--delay", "4" if value.isascii() else "40", "--", value.replace("\n", "\r")]
+        else:
+            yield [*chain, "type", "--delay", "4" if value.isascii() else slow, "--", value.replace("\n", "\r")]
             chain = []
     if any(event.value == _ENTER or (event.kind == "type" and "\n" in event.value) for event in events):
         # GTK shows a button as pressed for 0.25 s, and is idle until it acts. A file dialog presses its button twice.
