@@ -3,10 +3,10 @@ seed: 0
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   dtype: fastest
-  lora: {rank: 16, alpha: 32}
-  # The warm start has to teach it to read the board. For that the vision tower gets an adapter too, and a 128 px
-  # image, which costs about a twentieth of one at the model's own 512 px.
+  # Training has to teach it to read the board, at 128 px, which costs about a twentieth of the model's own 512 px.
+  # The tower's features hold the board at that size, so only its projector gets an adapter.
   freeze_vision: false
+  lora: {rank: 16, alpha: 32, target_modules: ["text_model.*", modality_projection.proj]}
   processor:
     do_image_splitting: false
     size: {longest_edge: 128}
@@ -15,37 +15,50 @@ model:
 envs: [frozenlake]
 agent:
   strategy: world_modeling
-  representation: natural
+  representation: structured  # It starts to read coordinates sooner than directions.
   context: turn
   max_tokens: 160
   temperature: 0.7
 rewards:
   task: 0.1
-  format: 0.05
-  state: 0.3
-  prediction: 0.1
+  format: 0.1
+  state: 0.1
+  prediction: 0.05
   shaping: mean
 stages:
-  # True statements around random moves, one turn to a board. It teaches the format and the board, and not how to win.
+  # Only the stated state. In a trial, the player's place took about 4,000 boards, and the goal's 8,000.
+  - name: sight
+    kind: sft
+    envs: [{name: frozenlake, max_turns: 1}]
+    expert_share: 0.0
+    state_only_share: 1.0
+    steps: 1400
+    tasks_per_step: 8
+    lr: 1.5e-3
+    beta2: 0.95
+    warmup: 10
+  # True statements around random moves. It teaches the format and the moves' effects, and not how to win.
   - name: warm_start
     kind: sft
     envs: [{name: frozenlake, max_turns: 1}]
     expert_share: 0.0
-    steps: 300
-    tasks_per_step: 6
-    lr: 4e-4
+    steps: 200
+    tasks_per_step: 8
+    lr: 1.5e-3
     beta2: 0.95
     warmup: 10
-    lr_decay: 0.7
+    lr_decay: 0.9
+  # With one turn, the episodes of a group share their stated state, which is then computed once.
   - name: rl
     kind: rl
-    steps: 24
-    tasks_per_step: 4
+    envs: [{name: frozenlake, max_turns: 1}]
+    steps: 100
+    tasks_per_step: 8
     group_size: 8
-    lr: 1e-4
+    lr: 1.5e-4
     warmup: 2
     lr_decay: 0.5
-    algorithm: {name: gigpo, gamma_turn: 0.9}
+    algorithm: dr_grpo
 evaluation:
   episodes: 200
   untrained: false
