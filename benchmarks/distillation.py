@@ -10,8 +10,10 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.algorithms import train
+from worldloop import load_recipe
 from worldloop.runs.folder import RunFolder
 
+RECIPE = "frozenlake-nano"
 TARGET = 0.85
 WINDOW = 10  # steps, over which the success in training is averaged
 TASKS_PER_STEP = 32
@@ -31,12 +33,12 @@ def episodes_to_reach(steps: list[dict[str, Any]]) -> int:
 
 def student_stages(teacher: Path, episodes: int) -> str:
     """The warm start that the teacher's own RL began with, and then distillation alone."""
-    warm_start = {"name": "warm_start", "kind": "sft", "expert_share": 0.1, "steps": 1500, "lr": 2e-3, "warmup": 20}
+    warm_start = load_recipe(RECIPE).stages[0].model_dump(mode="json")
     distil = {"name": "distil", "kind": "rl", "steps": episodes // TASKS_PER_STEP, "teacher": str(teacher.resolve())}
-    distil |= {"lr": 5e-4, "output_lr": 3e-3, "warmup": 5, "ppo_epochs": 4, "tasks_per_step": TASKS_PER_STEP}
+    distil |= {"tasks_per_step": TASKS_PER_STEP, "ppo_epochs": 4}
+    distil |= {"lr": 5e-4, "output_lr": 3e-3, "warmup": 5, "beta2": 0.95, "lr_decay": 0.9}
     distil |= {"algorithm": {"name": "grpo", "advantage": "none", "loss_aggregation": "token"}}
-    shared = {"tasks_per_step": 16, "beta2": 0.95, "lr_decay": 0.9}
-    return json.dumps([shared | warm_start, shared | distil])
+    return json.dumps([warm_start, distil])
 
 
 def table(out: Path, seeds: list[int], overrides: list[str]) -> str:
@@ -44,7 +46,7 @@ def table(out: Path, seeds: list[int], overrides: list[str]) -> str:
         keys = ("success_before", "success_after", "success_after_greedy", "success_blank_images")
         return f"| {name} | {episodes:,} | {' | '.join(f'{summary[key]:.3f}' for key in keys)} |"
 
-    teacher = train("frozenlake-nano", out / "teacher")
+    teacher = train(RECIPE, out / "teacher")
     steps = rl_steps(out / "teacher")
     needed = episodes_to_reach(steps)
     lines = [f"RL needs {needed:,} episodes.", "", "| | Episodes | Warm start | After | Greedy | Blanked |"]
@@ -53,7 +55,7 @@ def table(out: Path, seeds: list[int], overrides: list[str]) -> str:
     lines.append(row("Teacher", teacher, sum(step["episodes"] for step in steps)))
     for seed in seeds:
         settings = [f"stages={student_stages(out / 'teacher', allowed)}", "evaluation.every=0", f"seed={seed}"]
-        student = train("frozenlake-nano", out / f"student-{seed}", *settings, *overrides)
+        student = train(RECIPE, out / f"student-{seed}", *settings, *overrides)
         lines.append(row(f"Student, seed {seed}", student, allowed))
     return "\n".join(lines)
 

@@ -139,13 +139,14 @@ def load_weights(engine, step, value_head=None):
     asyncio.run(engine.load_weights(PolicyVersion(step, value_head=value_head)))
 
 
-def run_episodes(player, env, seeds=(0,), lookahead=False, **agent):
+def run_episodes(player, env, seeds=(0,), lookahead=False, concurrency=256, **agent):
     """One episode for each seed. Equal seeds make a group."""
 
     async def run():
         tasks = [Task(env, seed, group=seed, stream=index) for index, seed in enumerate(seeds)]
         async with EnvPool() as pool:
-            return await play(player, tasks, Agent.from_settings(AgentSettings(**agent)), pool, lookahead=lookahead)
+            configured = Agent.from_settings(AgentSettings(**agent))
+            return await play(player, tasks, configured, pool, lookahead=lookahead, concurrency=concurrency)
 
     return asyncio.run(run())
 

@@ -10,13 +10,8 @@ from gymnasium.spaces import Box
 from tests.games import Says, run_episodes, spec
 from worldloop import UsageError, evaluate
 from worldloop.envs.adapters.box_actions import BoxActions
-from worldloop.envs.pool import EnvPool
-from worldloop.envs.tasks import Task
 from worldloop.episode import Reply
-from worldloop.recipes.schema import AgentSettings
-from worldloop.rollout.agent import Agent
 from worldloop.rollout.checks import check_env
-from worldloop.rollout.play import play
 from worldloop.rollout.scripted import SCRIPTED
 
 GRID = Box(np.float32([[-0.4, 1], [-np.inf, 0]]), np.float32([[0.4, 3], [np.inf, 0.001]]))
@@ -110,12 +105,9 @@ def test_the_real_games_pass_their_checks_with_images(name):
 
 
 def test_games_on_several_threads_draw_what_one_draws_alone():
-    async def played(concurrency):
-        async with EnvPool() as pool:
-            game = spec("gym:Pendulum-v1", config={"max_episode_steps": 8})
-            tasks = [Task(game, seed, seed, seed) for seed in range(16)]
-            agent = Agent.from_settings(AgentSettings(strategy="no_think"))
-            episodes = await play(SCRIPTED["random"], tasks, agent, pool, concurrency=concurrency)
+    def played(concurrency):
+        game = spec("gym:Pendulum-v1", config={"max_episode_steps": 8})
+        episodes = run_episodes(SCRIPTED["random"], game, range(16), concurrency=concurrency, strategy="no_think")
         return [turn.observation.fingerprint() for episode in episodes for turn in episode.turns]
 
-    assert asyncio.run(played(8)) == asyncio.run(played(1))
+    assert played(8) == played(1)

@@ -272,8 +272,8 @@ class _Job:
         whole = self._result(", ".join(parts), all(tasks.held_out for tasks in mix), episodes)
         if whole.scores.errors == whole.scores.episodes:
             raise EnvError(f"{whole.scores.first_error}\n{len(episodes)} of {len(episodes)} episodes failed.")
-        whole = replace(whole, plans=self.planning)
-        return replace(whole, usage=usage | usage_in(own), by_env=parts if len(parts) > 1 else {}, controls=controls)
+        each = parts if len(parts) > 1 else {}
+        return replace(whole, usage=usage | usage_in(own), by_env=each, controls=controls, plans=self.planning)
 
     def _custom_rewards(self, spec: EnvSpec) -> Rewards | None:
         """Those that were asked for, or else the run's own reward functions, for an environment that the run had."""

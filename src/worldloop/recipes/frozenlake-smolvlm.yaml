@@ -15,7 +15,7 @@ model:
 envs: [frozenlake]
 agent:
   strategy: world_modeling
-  representation: structured  # It starts to read coordinates sooner than directions.
+  representation: structured
   context: turn
   max_tokens: 160
   temperature: 0.7

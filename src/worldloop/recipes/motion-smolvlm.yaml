@@ -4,7 +4,7 @@ model:
   name: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
   dtype: fastest
   lora: {rank: 16, alpha: 32}
-  # At the model's own 512 px, a video takes four times as long to encode.
+  # At the model's own 512 px, a video has four times as many patches to encode.
   processor:
     do_image_splitting: false
     size: {longest_edge: 256}

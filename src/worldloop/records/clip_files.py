@@ -46,12 +46,10 @@ class Decoding:
 
 def read_video(content: bytes, decoding: Decoding, name: str = "") -> Video:
     """Takes the frames that are on the screen at the chosen times, upright, each with the time at which it appears."""
-    _check_whole(content, "video", name)
     with _opened(content, "video", name) as (container, stream):
         if stream.width * stream.height > MAX_SOURCE_PIXELS:
             raise Unusable(f"video of more than {MAX_SOURCE_PIXELS:,} pixels a frame", name)
-        # A header's duration may be missing, or the sound's. Packets are read without being decoded.
-        spans = [(one.pts, one.pts + (one.duration or 0)) for one in container.demux(stream) if one.pts is not None]
+        spans = _checked_spans(container, stream, content, name)  # A header's duration may be missing, or the sound's.
         start, unit = max(min(spans)[0], stream.start_time or 0), float(stream.time_base)
         duration = (max(spans)[1] - start) * unit
         decoding.check_length("video", duration, name)
@@ -69,7 +67,8 @@ def read_video(content: bytes, decoding: Decoding, name: str = "") -> Video:
 
 def read_audio(content: bytes, decoding: Decoding, name: str = "") -> Audio:
     """Takes a file's first sound track, which may be a video's."""
-    _check_whole(content, "audio", name)
+    with _opened(content, "audio", name) as (container, stream):
+        _checked_spans(container, stream, content, name)
     with _opened(content, "audio", name) as (container, stream):
         resampler, pieces, count = import_extra("av", "av").AudioResampler("fltp", rate=stream.rate), [], 0
         for frame in container.decode(stream):
@@ -89,16 +88,22 @@ def resampled(audio: Audio, rate: int) -> np.ndarray:
     return np.concatenate([piece.to_ndarray()[0] for one in (frame, None) for piece in resampler.resample(one)])
 
 
-def _check_whole(content: bytes, kind: str, name: str) -> None:
-    """Refuses a file that holds clearly less than its header says. FFmpeg would read what is left without a word."""
-    with _opened(content, kind, name) as (container, _):
-        ends = [(one.pts + (one.duration or 0)) * one.time_base for one in container.demux() if one.pts is not None]
-        is_known = container.format.name.split(",")[0] in _KNOW_THEIR_LENGTH
-        promised_seconds = (container.duration or 0) / 1e6 * is_known
+def _checked_spans(container: Any, stream: Any, content: bytes, name: str) -> list[tuple[int, int]]:
+    """The start and the end of each of the stream's packets, which are read without being decoded.
+
+    Refuses a file that holds clearly less than its header says. FFmpeg would read what is left without a word.
+    """
+    spans: dict[Any, list[tuple[int, int]]] = {stream: []}
+    for packet in container.demux():
+        if packet.pts is not None:
+            spans.setdefault(packet.stream, []).append((packet.pts, packet.pts + (packet.duration or 0)))
+    seconds = max((max(end for _, end in own) * one.time_base for one, own in spans.items() if own), default=0)
+    promised_seconds = (container.duration or 0) / 1e6 * (container.format.name.split(",")[0] in _KNOW_THEIR_LENGTH)
     # WAV and AVI give their size. A writer that cannot seek leaves 0 there, or a huge number.
     promised_bytes = int.from_bytes(content[4:8], "little") * content.startswith(b"RIFF")
-    if max(ends, default=0) < 0.9 * promised_seconds - 0.1 or len(content) / 0.9 < promised_bytes <= MAX_BYTES:
-        raise Unusable(f"{kind} that is damaged, since its file ends early", name)
+    if seconds < 0.9 * promised_seconds - 0.1 or len(content) / 0.9 < promised_bytes <= MAX_BYTES:
+        raise Unusable(f"{stream.type} that is damaged, since its file ends early", name)
+    return spans[stream]
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Looking ahead: an agent samples several plans at each turn, and plays one of them."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
@@ -25,11 +24,13 @@ class Planner:
         """A tie goes to the earlier reply, and the first is the one that the request alone would get."""
         seeds = [request.seed, *(derive_seed(request.seed, "plan", number) for number in range(1, self.count))]
         replies = await all_of([model.generate(replace(request, seed=seed)) for seed in seeds])
-        replies = [reply for reply in replies if actions_of(reply)] or replies
-        votes = Counter(plans := list(map(actions_of, replies)))
-        traces = [reply.trace for reply in replies if reply.trace]
-        scores = self.values(traces) if self.values else [votes[plan] for plan in plans]
-        return replies[max(range(len(replies)), key=lambda index: scores[index])]
+        plans = list(map(actions_of, replies))
+        usable = [index for index, plan in enumerate(plans) if plan] or range(len(plans))
+        if self.values:
+            scores = self.values([trace for index in usable if (trace := replies[index].trace)])
+        else:
+            scores = [plans.count(plans[index]) for index in usable]
+        return replies[usable[scores.index(max(scores))]]
 
 
 def check_plans(count: object, choose: str, temperature: float) -> None:

@@ -212,13 +212,11 @@ def _entries(options: Options, skips: Skips) -> Iterator[Entry]:
 
     def read(row: Row) -> Entry:
         nonlocal columns
-        if columns is None:
-            columns = _first_columns(row, options)
-        elif columns.names != list(row.cells):
-            columns = _columns_of(row, options)
-        if roles := {role for role, found in columns.found.items() if found} - logged:
-            log.info("reading the %s%s", columns, f", from {row.where} on" * bool(logged))
-            logged.update(roles)
+        if columns is None or columns.names != list(row.cells):
+            columns = _first_columns(row, options) if columns is None else _columns_of(row, options)
+            if roles := {role for role, found in columns.found.items() if found} - logged:
+                log.info("reading the %s%s", columns, f", from {row.where} on" * bool(logged))
+                logged.update(roles)
         return entry_of(row, columns, options, choice_answers)
 
     return checked_entries(rows_of(options, skips), read, options, skips)
