@@ -44,6 +44,16 @@ def test_the_expert_does_each_kind_of_task_and_leaves_no_process(desktop, kind):
     eventually(lambda: not any(map(alive, inside)))
 
 
+@pytest.mark.parametrize("action", ["write('new.txt\\n')", "write('new.txt'); pyautogui.press('enter')"])
+def test_a_file_dialog_takes_an_enter_that_follows_typing_at_once(desktop, action):
+    env, _ = desktop(first_of("create"), view="tree")
+    for _ in range(2):
+        env.step(env.expert())
+    assert env.screen.window == "Save As"
+    env.step(f"pyautogui.{action}")
+    assert "new.txt" in env.screen.window
+
+
 def test_a_seed_gives_one_first_observation_and_code_is_never_run(desktop, tmp_path):
     (env, first), (_, again) = (desktop(first_of("append"), view="both", width=800, height=600) for _ in range(2))
     assert first.text == again.text and first.images[0] is again.images[0] and first.images[0].size == (800, 600)

@@ -163,8 +163,12 @@ def launch(reader: Reader, command: list[str], deadline: float) -> None:
 def answer(reader: Reader, request: dict[str, Any]) -> dict[str, Any]:
     for command in request["launch"]:
         launch(reader, command, time.monotonic() + request["seconds"])
-    for arguments in request["xdotool"]:
-        start(["xdotool", *arguments]).wait()
+    for command in request["xdotool"]:
+        if isinstance(command, list):
+            start(["xdotool", *command]).wait()
+        else:
+            wait_until_idle(time.monotonic() + request["seconds"])
+            time.sleep(command - _QUIET_POLLS * _POLL_SECONDS)
     deadline = time.monotonic() + request["seconds"]
     while True:  # until the tree and the pixels are of one moment
         wait_until_idle(deadline)

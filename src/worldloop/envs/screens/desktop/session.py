@@ -28,6 +28,9 @@ _START_SECONDS = 60.0
 _TYPING_SECONDS = 60.0  # more than the longest action takes
 _MAX_ANSWER_BYTES = 2**27
 _ENTER = Key("Return", "Enter")
+# GTK is idle while its timers run. A file dialog ignores Enter for 0.15 s after typing, and then shows its button as
+# pressed for 0.25 s, twice.
+_AFTER_TYPING, _AFTER_ENTER = 0.17, 0.55
 _BUTTONS = {"left": "1", "middle": "2", "right": "3"}
 
 
@@ -149,8 +152,11 @@ class Session:
         return answer
 
 
-def _commands(events: Sequence[Event]) -> Iterator[list[str]]:
-    """xdotool's arguments. `type` takes all that follows it as text, and so ends a command."""
+def _commands(events: Sequence[Event]) -> Iterator[list[str] | float]:
+    """xdotool's arguments, and the seconds to pause once the applications are idle.
+
+    `type` takes all that follows it as text, and so ends a command.
+    """
     chain: list[str] = []
     # A character that is not on the keyboard has a key for one delay, and is lost if a busy program reads it later.
     typed = sum(len(event.value) for event in events if event.kind == "type")
@@ -169,10 +175,10 @@ def _commands(events: Sequence[Event]) -> Iterator[list[str]]:
         elif event.kind == "sleep":
             chain += ["sleep", f"{value:f}"]
         else:
-            yield [*chain, "type", "--delay", "4" if value.isascii() else slow, "--", value.replace("\n", "\r")]
-            chain = []
-    if any(event.value == _ENTER or (event.kind == "type" and "\n" in event.value) for event in events):
-        # GTK shows a button as pressed for 0.25 s, and is idle until it acts. A file dialog presses its button twice.
-        chain += ["sleep", "0.55"]
+            typing, text = ["type", "--delay", "4" if value.isascii() else slow, "--"], value.removesuffix("\n")
+            yield from ([*chain, *typing, text.replace("\n", "\r")], _AFTER_TYPING)
+            chain = ["key", _ENTER.keysym] * (text != value)
     if chain:
         yield chain
+    if any(event.value == _ENTER or (event.kind == "type" and "\n" in event.value) for event in events):
+        yield _AFTER_ENTER
