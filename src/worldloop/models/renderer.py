@@ -155,7 +155,7 @@ class ChatRenderer:
         self, messages: Sequence[Message], text: str, calls: Sequence[Call] = (), tools: Tools = ()
     ) -> TokenTrace:
         """The trace of a reply that was written, and not sampled."""
-        ids = self._written_ids(text, calls, tools)
+        ids = self.written_ids(text, calls, tools)
         return TokenTrace(self.encode(messages, tools), ids, (0.0,) * len(ids))
 
     def chat_traces(self, chat: Chat, tools: Tools, max_tokens: int) -> Iterator[TokenTrace]:
@@ -202,7 +202,7 @@ class ChatRenderer:
         text = reply.content.text
         if self.prefill and text.startswith(self.prefill):
             text = "<think>" + text.removeprefix(self.prefill)
-        return self._written_ids(text, reply.calls, tools)
+        return self.written_ids(text, reply.calls, tools)
 
     def _chat_text(self, messages: Sequence[Message], tools: Tools, add_generation_prompt: bool) -> str:
         """Nothing reads a chat's calls back, so they take the template's own form wherever it has one."""
@@ -212,7 +212,8 @@ class ChatRenderer:
     def _writes_tool_use(self) -> bool:
         return writes_tool_use(self._render)
 
-    def _written_ids(self, text: str, calls: Sequence[Call], tools: Tools) -> tuple[int, ...]:
+    def written_ids(self, text: str, calls: Sequence[Call] = (), tools: Tools = ()) -> tuple[int, ...]:
+        """The ids that the model would sample to write this reply."""
         if self.prefill and "</think>" not in self.prefill:
             text = text.removeprefix("<think>") if text.startswith("<think>") else "</think>" + text
         text = (

@@ -76,6 +76,8 @@ class AlgorithmSettings(Named):
     """[T-GRPO's](video-audio.md#t-grpo) bonus, for which a group with a video is also played on shuffled frames."""
     nll: Weight = 0.0
     """Weight of the negative log-likelihood of successful episodes."""
+    hindsight: Weight = 0.0
+    """Weight of the NLL of what [hindsight relabelling](algorithms.md#hindsight-relabelling) corrects in a reply."""
     entropy: Weight = 0.0
     """Weight of the entropy bonus."""
     kl: Weight = aliased("kl", 0.0)
@@ -114,6 +116,8 @@ class AlgorithmSettings(Named):
             _check_part("filter", self.filter, ("nonzero_std", *FILTERS))
         if self.replay and (self.kl or self.has_critic):
             raise ValueError("replay keeps no values and no reference; choose an algorithm with no critic or kl_coef")
+        if self.replay and self.hindsight:
+            raise ValueError("replay keeps no relabelled replies; set replay or hindsight to 0")
         if self.kl_target and not self.kl:
             raise ValueError("kl_target adapts kl_coef, which is 0; give kl_coef a value to start from")
         if self.critic_warmup and not self.has_critic:

@@ -36,7 +36,7 @@ class Agent:
     The `judge` scores its statements about a state that is given in words. An `ablation` changes what the model is
     shown, as by blanking its images. It is shown only the last `images` of an episode, and gives points in its
     `coordinates`. `resize` gives an image's size after the model's processor. A `planner` chooses each reply from
-    several.
+    several. If it `relabels`, each turn is also written down as a demonstration of its actions.
     """
 
     strategy: Strategy
@@ -49,6 +49,7 @@ class Agent:
     coordinates: str | Sequence[int] = "screen"
     resize: Callable[[Size], Size] | None = None
     planner: Planner | None = None
+    relabels: bool = False
 
     @classmethod
     def from_settings(cls, settings: AgentSettings) -> "Agent":

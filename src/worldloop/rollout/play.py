@@ -163,7 +163,7 @@ class _EpisodeRunner:
 
     async def _take_turn(self, handle: EnvHandle, before: State | None) -> Step:
         agent, seed = self.agent, derive_seed(self.task.stream, len(self.turns))
-        screen = screen_size(self.turns, self.observation)
+        screen, relabelled = screen_size(self.turns, self.observation), None
         if isinstance(self.actor, Scripted):
             demonstration = Demonstration(self.actor, agent, handle, seed, screen)
             outcome = await act(handle, self.observation, demonstration.actions())
@@ -176,8 +176,13 @@ class _EpisodeRunner:
             reply, parsed, actions = await agent.decide(
                 self.actor, request, handle.actions_per_turn, env.separator, bool(env.lenient)
             )
-            outcome = await act(handle, self.observation, one_by_one([agent.to_screen(one, screen) for one in actions]))
+            to_play, record = one_by_one([agent.to_screen(one, screen) for one in actions]), None
+            if agent.relabels and before is not None and not (agent.calls_tools or env.strategy):
+                to_play = (record := Demonstration(Scripted(0.0), agent, handle, seed, screen)).following(actions)
+            outcome = await act(handle, self.observation, to_play)
             after = await _state_after(handle, before)
+            if record and outcome.step.valid:
+                relabelled = record.reply(before, after).text
         accuracy = handle.guard(
             "State.score", lambda: statement_accuracy(agent.strategy, parsed, before, after, agent.representation)
         )
@@ -197,6 +202,7 @@ class _EpisodeRunner:
                 accuracy,
                 {"task": step.reward},
                 outcome.results,
+                relabelled=relabelled,
             )
         )
         self.observation = step.observation

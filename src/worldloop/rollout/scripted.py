@@ -1,7 +1,7 @@
 """Players that look at the environment itself: the expert, a random walker, and mixtures of the two."""
 
 import random
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from worldloop.envs.pool import EnvHandle
@@ -48,6 +48,12 @@ class Demonstration:
             yield action
             if speaks:
                 return
+
+    async def following(self, actions: Sequence[str]) -> AsyncIterator[str]:
+        """Yields a model's actions in place of the player's own."""
+        for action in actions:
+            self._moves.append((await self.handle.state(), action))
+            yield self.agent.to_screen(action, self._screen)
 
     def reply(self, before: State | None, after: State | None) -> Reply:
         if self.agent.calls_tools:

@@ -41,6 +41,7 @@ class Batch:
     off_policy: bool = False
     noised: Tensor | None = None  # the tokens that were sampled on other images, and get no importance weight
     teacher_ratios: Tensor | None = None  # log p - log q, where a teacher has scored the tokens
+    corrections: Sequence[Sequence[Sample]] = ()  # for each episode, with hindsight relabelling
 
     @property
     def all_samples(self) -> list[Sample]:
@@ -59,7 +60,8 @@ class Batch:
         for start in range(0, len(self.samples), size):
             inside = (start <= self.episodes) & (self.episodes < start + size)
             kept: dict[str, Any] = {name: tensor[inside].to(device) for name, tensor in tensors.items()}
-            parts.append(replace(self, samples=self.samples[start : start + size], **kept))
+            rows = slice(start, start + size)
+            parts.append(replace(self, samples=self.samples[rows], corrections=self.corrections[rows], **kept))
         return parts
 
 
@@ -124,7 +126,7 @@ class Objective:
     """What a stage has the learner minimise, and what the learner must keep for that. It is sent to every rank.
 
     `loss` is given a mini-batch, the KL coefficient, and a function that computes the mini-batch's log-probabilities
-    now. The critic's and the KL's fields mean what they do in a recipe's `algorithm`.
+    now. The fields from `critic` on mean what they do in a recipe's `algorithm`.
     """
 
     loss: Callable[[Batch, float, Callable[[], Tensor]], Loss]
@@ -138,3 +140,4 @@ class Objective:
     kl: float = 0.0
     kl_target: float | None = None
     kl_horizon: int = 1
+    hindsight: float = 0.0

@@ -152,6 +152,9 @@ class Learner:
                 loss.totals["loss"] += total.item()
                 total.backward()
             micro.finish()
+        if objective.hindsight:
+            loss.totals["hindsight_nll"] = self._learn_corrections(batch, max_tokens)
+            loss.totals["loss"] += objective.hindsight * loss.totals["hindsight_nll"]
         totals = self._sum(torch.tensor(list(loss.totals.values()), dtype=torch.float64))
         return dict(zip(loss.totals, totals.tolist(), strict=True)), self._sum(logprobs)
 
@@ -179,6 +182,20 @@ class Learner:
             restore_optimizer(
                 self.optimizer, {part: self._parts[part] for part in fitting & {*self._parts}}, saved, self._rows
             )
+
+    def _learn_corrections(self, batch: Batch, max_tokens: int) -> float:
+        """Adds their gradient. Returns their NLL, divided by the number of the batch's reply tokens."""
+
+        def nll(micro: MicroBatch) -> Tensor:
+            return -micro.score(self.policy, 1.0)[0].sum() / len(batch.episodes)
+
+        total = 0.0
+        for micro in self._micro_batches([one for episode in batch.corrections for one in episode], max_tokens):
+            found = self._forward(self.policy, nll, micro)
+            (self.objective.hindsight * found).backward()
+            micro.finish()
+            total += found.item()
+        return total
 
     def _release(self) -> None:
         """Frees what the last stage held, before the next one allocates its own."""

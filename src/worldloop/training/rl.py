@@ -38,6 +38,7 @@ from worldloop.runs.episodes import evenly
 from worldloop.training.batch import Batch, Loss, Objective, make_batch, samples_of, traces_of
 from worldloop.training.collector import StepEpisodes
 from worldloop.training.distillation import Teacher
+from worldloop.training.hindsight import corrections_of
 from worldloop.training.learner import Learner
 from worldloop.training.replay_buffer import ReplayBuffer
 from worldloop.training.run_logger import answer_of, most_frequent
@@ -86,6 +87,10 @@ class RlStage(TrainingStage):
         health.check_policy(episodes.rewarded, self._compares_episodes)
         if self.algorithm.noise and step == self.start and not any(one.noised for one in episodes.rewarded):
             health.warn("no noise", "noise did nothing in the stage's first step; it is added to images and video only")
+        turns = [turn for episode in episodes.rewarded for turn in episode.turns]
+        if self.algorithm.hindsight and step == self.start and all(turn.relabelled is None for turn in turns):
+            needs = "an environment with a state, a strategy with tags, and valid actions"
+            health.warn("no hindsight", f"hindsight did nothing in the stage's first step; it needs {needs}")
         if self._teacher and episodes.kept:
             episodes = replace(episodes, teacher_ratios=(ratios := await self._teacher.log_ratios(episodes.kept)))
             if not self._teacher.score and not ratios.any():
@@ -117,6 +122,10 @@ class RlStage(TrainingStage):
             return None
         cap, is_stale = self.context.recipe.cluster.importance_cap, staleness(episodes.kept, step) > 0
         batch = assign_credit(episodes.kept, self.algorithm, self.context.learner, episodes.scale, cap, is_stale)
+        if self.algorithm.hindsight:
+            policy = self.context.learner.policy
+            limit = policy.context_limit(self.agent.sampling.max_context)
+            batch = replace(batch, corrections=[corrections_of(one, policy.renderer, limit) for one in episodes.kept])
         if self._replay:
             self._before_replay = batch
             return self._replay.fill(episodes.kept, batch, derive_seed("replay", self.context.recipe.seed, step))
@@ -267,7 +276,7 @@ def policy_objective(algorithm: AlgorithmSettings, sampling: Sampling, custom: s
         needs_entropy_gradient=bool(algorithm.entropy),
         critic=algorithm.critic if algorithm.has_critic else None,
         **algorithm.model_dump(
-            include={"critic_warmup", "value_weight", "value_clip", "kl", "kl_target", "kl_horizon"}
+            include={"critic_warmup", "value_weight", "value_clip", "kl", "kl_target", "kl_horizon", "hindsight"}
         ),
     )
 

@@ -38,6 +38,7 @@ class TaskSlice:
     groups: range
     spare: int = 0
     noise: NoiseSchedule | None = None
+    relabel: bool = False
 
     def cut(self, part: slice) -> "TaskSlice":
         """Those of its groups, with their share of the `spare` ones."""
@@ -112,17 +113,20 @@ class RolloutWorker:
         return partial(self.run, request, on_episode)
 
     async def run(self, request: RolloutRequest, on_episode: OnEpisode = lambda _: None) -> RolloutResult:
-        agent = replace(self.agent, ablation=request.ablation)
+        wanted = request.tasks
+        agent = replace(
+            self.agent, ablation=request.ablation, relabels=isinstance(wanted, TaskSlice) and wanted.relabel
+        )
         roll_out = partial(
             play,
-            tasks=await self._draw(request.tasks) if isinstance(request.tasks, TaskSlice) else request.tasks,
+            tasks=await self._draw(wanted) if isinstance(wanted, TaskSlice) else wanted,
             agent=agent if request.temperature is None else agent.at(request.temperature),
             pool=self.pool,
             concurrency=self._concurrency,
             lookahead=request.lookahead,
             on_episode=on_episode,
         )
-        if isinstance(wanted := request.tasks, TaskSlice):
+        if isinstance(wanted, TaskSlice):
             roll_out = partial(roll_out, spare=wanted.spare, noise=wanted.noise.at(wanted.step) if wanted.noise else 0)
         if request.actor:
             return RolloutResult(await roll_out(request.actor))

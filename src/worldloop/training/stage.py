@@ -55,7 +55,8 @@ class TrainingStage(ABC):
         noise = None
         if (own := self.settings.algorithm) and own.noise:
             noise = NoiseSchedule(own.noise, own.noise_slope, own.noise_midpoint, self.start, self.settings.steps)
-        tasks = partial(TaskSlice, mix, recipe.seed, size, part, epochs, spare=spare, noise=noise)
+        relabel = bool(own and own.hindsight)
+        tasks = partial(TaskSlice, mix, recipe.seed, size, part, epochs, spare=spare, noise=noise, relabel=relabel)
         self.rollouts = RolloutSource(context.collector, tasks, actor, ahead, self.end)
 
     @staticmethod

@@ -50,6 +50,7 @@ CASES = {
     "a rank with no loss, under GSPO": {"model": "nano", "algorithm": "gspo", "second": "nothing"},
     "episodes that lie on two ranks, under GSPO": {"model": "nano", "algorithm": "gspo", "apart": True},
     "unequal numbers of micro-batches": {"model": "nano", "algorithm": "dr_grpo", "tokens": 64},
+    "a correction on one rank": {"model": "nano", "algorithm": {"hindsight": 1}},
     "tied weights": {"model": "gpt2", "algorithm": "grpo"},
     "a frozen tower, from mapped weights": {"model": "qwen2_5_vl", "algorithm": PPO, "mapped": True},
     "LoRA and a second model, from mapped weights": {
@@ -113,6 +114,8 @@ def compare(folder, ranks, model, settings=None, algorithm=None, second=None, to
     alone, episodes = learner(network, algorithm=algorithm or {}), episodes_for(network, second, apart)
     shift(alone), shift(sharded)
     batch = credit(episodes, alone)
+    if alone.objective.hindsight:
+        batch = replace(batch, corrections=[batch.samples[1], *[[]] * (len(episodes) - 1)])
     expected, hand = gradient(alone, batch), hand_of(batch, ranks, second)
 
     reads = ["logprobs", *["values"] * bool(alone.critic), *["reference_logprobs"] * bool(alone.reference)]

@@ -51,13 +51,19 @@ def partition(samples: Sequence[Sample], ranks: int) -> list[list[Sample]]:
 
 def partition_batch(batch: Batch, minibatch: int | None, ranks: int) -> list[Batch]:
     """Splits a batch over ranks. Each mini-batch is balanced by itself, since the ranks meet at its end."""
-    size, parts = minibatch or len(batch.samples), [list[Sample]() for _ in range(ranks)]
-    for start in range(0, len(batch.samples), size):
-        samples = [sample for episode in batch.samples[start : start + size] for sample in episode]
+    size = minibatch or len(batch.samples)
+    parts = zip(*(_partition_episodes(own, size, ranks) for own in (batch.samples, batch.corrections)), strict=True)
+    return [replace(batch, samples=samples, corrections=corrections) for samples, corrections in parts]
+
+
+def _partition_episodes(episodes: Sequence[Sequence[Sample]], size: int, ranks: int) -> list[list[list[Sample]]]:
+    parts = [list[Sample]() for _ in range(ranks)]
+    for start in range(0, len(episodes), size):
+        samples = [sample for episode in episodes[start : start + size] for sample in episode]
         for part, more in zip(parts, partition(samples, ranks), strict=True):
             part += more
-    bounds = list(itertools.pairwise([0, *itertools.accumulate(map(len, batch.samples))]))
-    return [replace(batch, samples=[part[start:stop] for start, stop in bounds]) for part in parts]
+    bounds = list(itertools.pairwise([0, *itertools.accumulate(map(len, episodes))]))
+    return [[part[start:stop] for start, stop in bounds] for part in parts]
 
 
 def imbalance(batches: Sequence[Batch]) -> float:
