@@ -394,7 +394,7 @@ class Turn:
         rewards: Each reward's part, by name. `reward` is their sum.
         advantages: In a stored episode of RL, the text and the advantage of each of the reply's tokens.
         call: In a program's episode, the `messages` and `tools` of its call, and the `parent` turn that it continues.
-        relabelled: While RL has `hindsight`, the reply that a demonstration of the same actions would have.
+        relabelled: While RL has `hindsight`, a true reply with the same actions, split around each of those.
 
     Example:
         invalid = sum(not turn.valid for turn in episode.turns)
@@ -413,7 +413,7 @@ class Turn:
     results: tuple[Step, ...] = ()
     advantages: tuple[tuple[str, float], ...] = ()
     call: ModelCall | None = None
-    relabelled: str | None = None
+    relabelled: tuple[str, ...] = ()
 
     @property
     def reward(self) -> float:

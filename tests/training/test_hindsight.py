@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,7 @@ from worldloop.recipes.schema import AgentSettings
 from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play
 from worldloop.runs.folder import RunFolder
-from worldloop.training.hindsight import corrections_of, differences
+from worldloop.training.hindsight import are_choices, corrections_of
 
 WRONG = "<think><observation>goal: above</observation><reasoning>Go.</reasoning><prediction>x</prediction></think>"
 
@@ -38,9 +39,12 @@ def test_a_turn_is_relabelled_with_the_truth_about_the_actions_that_were_played(
     turn = first_turn(spec("frozenlake"), f"{WRONG}<answer>Right, Down, Up</answer>")
     assert turn.actions == ("Right", "Down") and turn.relabelled == (
         "<think><observation>holes: above same column, below right; goal: below right</observation>"
-        "<reasoning>goal: below right, hole just above, play Right. goal: below same column, play Down</reasoning>"
-        "<prediction>holes: above left, same row right; goal: same row same column</prediction></think>"
-        "<answer>Right, Down</answer>"
+        "<reasoning>goal: below right, hole just above, play ",
+        "Right",
+        ". goal: below same column, play ",
+        "Down",
+        "</reasoning><prediction>holes: above left, same row right; goal: same row same column</prediction></think>"
+        "<answer>Right, Down</answer>",
     )
 
 
@@ -54,25 +58,25 @@ def test_a_turn_is_relabelled_with_the_truth_about_the_actions_that_were_played(
     ],
 )
 def test_a_turn_with_no_state_or_no_valid_action_is_not_relabelled(env, answer, relabels):
-    assert first_turn(spec(env), f"{WRONG}<answer>{answer}</answer>", relabels).relabelled is None
+    assert first_turn(spec(env), f"{WRONG}<answer>{answer}</answer>", relabels).relabelled == ()
 
 
-@pytest.mark.parametrize(
-    ("sampled", "relabelled", "places"),
-    [("abcd", "abcd", []), ("abcd", "aXcd", [1]), ("abcd", "abXYcd", [2, 3]), ("abcd", "ad", [1]), ("abc", "ab", [])],
-)
-def test_only_new_tokens_and_those_after_a_deletion_are_learned(sampled, relabelled, places):
-    assert differences(sampled.encode(), relabelled.encode()) == places
+@pytest.mark.parametrize("start", ["<think>go", " <think>go", "go"])
+def test_an_action_and_the_choice_to_go_on_or_stop_have_no_loss(start):
+    pieces = [start, " U", "p", ".", " go", " Left", "</", "think>", "Up"]
+    chosen = are_choices(pieces, ("<think>go ", "Up", ". go ", "Left", "</think>Up"))
+    assert list(itertools.compress(pieces, chosen)) == [" U", "p", ".", " Left", "</"]
 
 
-def test_a_correction_keeps_the_context_and_has_no_loss_on_the_action(network):
+def test_only_a_reply_that_was_wrong_and_fits_is_corrected(network):
     renderer = network("llama").renderer
-    said, true = "goal: left. Up", "goal: right. Up"
-    trace = renderer.demonstration([Message("user", Observation("Go."))], said)
-    turns = tuple(Turn(Observation(), Reply(said, trace=trace), relabelled=text) for text in (said, None, true))
+    said, true = ("goal: left, ", "Up", ". Done"), ("goal: right, ", "Up", ". Done")
+    trace = renderer.demonstration([Message("user", Observation("Go."))], "".join(said))
+    turns = tuple(Turn(Observation(), Reply("".join(said), trace=trace), relabelled=one) for one in (said, (), true))
     (found,) = corrections_of(episode := Episode("lake", 0, turns, Ending.TURN_LIMIT), renderer, 1000)
-    learned = renderer.tokenizer.decode([found.tokens.ids[place] for place in found.targets])
-    assert found.tokens.startswith(trace.context) and learned.strip() and learned.strip() in "right"
+    *learned, last = [found.tokens.ids[place] for place in found.targets]
+    assert found.tokens.startswith(trace.context) and last == renderer.end_id
+    assert renderer.tokenizer.decode(learned).split() == ["goal:", "right,", "Done"]
     assert not corrections_of(episode, renderer, len(found.tokens) - 1)
 
 

@@ -77,7 +77,7 @@ class AlgorithmSettings(Named):
     nll: Weight = 0.0
     """Weight of the negative log-likelihood of successful episodes."""
     hindsight: Weight = 0.0
-    """Weight of the NLL of what [hindsight relabelling](algorithms.md#hindsight-relabelling) corrects in a reply."""
+    """Weight of the NLL of the replies that [hindsight relabelling](algorithms.md#hindsight-relabelling) corrects."""
     entropy: Weight = 0.0
     """Weight of the entropy bonus."""
     kl: Weight = aliased("kl", 0.0)

@@ -163,7 +163,7 @@ class _EpisodeRunner:
 
     async def _take_turn(self, handle: EnvHandle, before: State | None) -> Step:
         agent, seed = self.agent, derive_seed(self.task.stream, len(self.turns))
-        screen, relabelled = screen_size(self.turns, self.observation), None
+        screen, relabelled = screen_size(self.turns, self.observation), tuple[str, ...]()
         if isinstance(self.actor, Scripted):
             demonstration = Demonstration(self.actor, agent, handle, seed, screen)
             outcome = await act(handle, self.observation, demonstration.actions())
@@ -182,7 +182,7 @@ class _EpisodeRunner:
             outcome = await act(handle, self.observation, to_play)
             after = await _state_after(handle, before)
             if record and outcome.step.valid:
-                relabelled = record.reply(before, after).text
+                relabelled = record.relabelled(before, after)
         accuracy = handle.guard(
             "State.score", lambda: statement_accuracy(agent.strategy, parsed, before, after, agent.representation)
         )

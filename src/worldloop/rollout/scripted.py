@@ -12,6 +12,8 @@ from worldloop.reasoning.tool_calls import from_action, response_text
 from worldloop.rollout.agent import Agent
 from worldloop.text import prompt
 
+_MARK = "\0"
+
 
 @dataclass(frozen=True)
 class Scripted:
@@ -60,6 +62,11 @@ class Demonstration:
             return self._write_calls()
         return self.handle.guard("State.describe", lambda: self._write(before, after))
 
+    def relabelled(self, before: State | None, after: State | None) -> tuple[str, ...]:
+        """The reply's text, split around each action in its plan. It is empty if the strategy has no plan."""
+        parts = self.handle.guard("State.describe", lambda: self._write(before, after, _MARK)).text.split(_MARK)
+        return tuple(parts) if len(parts) > 1 and len(parts) % 2 else ()
+
     async def _choose(self) -> str:
         handle = self.handle
         if self._always:
@@ -89,17 +96,17 @@ class Demonstration:
         text = self.agent.strategy.write({"think": " ".join(self._reasons), "answer": words or ""})
         return Reply(text, calls=tuple(from_action(action) for _, action in self._moves) if words is None else ())
 
-    def _write(self, before: State | None, after: State | None) -> Reply:
+    def _write(self, before: State | None, after: State | None, mark: str = "") -> Reply:
         representation = self.agent.representation
         answer = f"{self.handle.env.separator} ".join(action for _, action in self._moves)
-        walk = [(state.gist() if state else "", action) for state, action in self._moves]
+        walk = [(state.gist() if state else "", mark + action + mark) for state, action in self._moves]
         if self._reasons or self.handle.env.strategy:
             plan = " ".join(self._reasons)
         elif all(gist for gist, _ in walk):
             # Walking through the plan puts each choice beside the fact that it should depend on, where RL finds it.
             plan = ". ".join(prompt("reasoning", "move", gist=gist, action=action) for gist, action in walk)
         else:
-            plan = prompt("reasoning", "plan", actions=answer)
+            plan = prompt("reasoning", "plan", actions=mark + answer + mark)
         fields = {"reasoning": plan, "think": plan, "answer": answer}
         for field, truth in (("observation", before), ("prediction", after)):
             fields[field] = truth.describe(representation) if truth and self.agent.makes_statements else ""

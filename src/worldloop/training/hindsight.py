@@ -1,7 +1,6 @@
 """Hindsight relabelling: the policy learns the true statements about the actions that it chose itself."""
 
 from collections.abc import Sequence
-from difflib import SequenceMatcher
 
 import numpy as np
 
@@ -11,20 +10,25 @@ from worldloop.models.renderer import ChatRenderer
 
 
 def corrections_of(episode: Episode, renderer: ChatRenderer, max_context: int) -> list[Sample]:
-    """Each relabelled reply that differs from the sampled one, with only the differing tokens as its targets."""
+    """Each relabelled reply that differs from the sampled one. All its tokens but the agent's choices are targets."""
     corrections = []
     for turn in episode.turns:
-        if turn.relabelled is None or not (sampled := turn.reply.trace) or turn.relabelled == turn.reply.whole:
+        text, sampled = "".join(turn.relabelled), turn.reply.trace
+        if not text or not sampled or text == turn.reply.whole:
             continue
-        ids = renderer.written_ids(turn.relabelled)
+        ids = renderer.written_ids(text)
         trace = TokenTrace(sampled.context, ids, (0.0,) * len(ids))
-        if len(trace.tokens) <= max_context and (places := differences(sampled.ids, ids)):
-            corrections.append(Sample(trace.tokens, len(sampled.context) + np.array(places)))
+        if len(trace.tokens) <= max_context:
+            chosen = [*are_choices(renderer.pieces(ids[:-1]), turn.relabelled), False]
+            corrections.append(Sample(trace.tokens, len(sampled.context) + np.flatnonzero(np.logical_not(chosen))))
     return corrections
 
 
-def differences(sampled: Sequence[int], relabelled: Sequence[int]) -> list[int]:
-    """The places in `relabelled` of the tokens that are new, and of each token that follows a deletion."""
-    edits = SequenceMatcher(None, sampled, relabelled, autojunk=False).get_opcodes()
-    spans = [range(start, max(stop, start + 1)) for kind, _, _, start, stop in edits if kind != "equal"]
-    return [place for span in spans for place in span if place < len(relabelled)]
+def are_choices(pieces: Sequence[str], parts: Sequence[str]) -> list[bool]:
+    """For each token: whether it spells an action, which is every second part, or goes on or stops after one."""
+    ends, bounds = np.cumsum(list(map(len, pieces))), np.cumsum(list(map(len, parts)))
+    bounds += ends[-1] - bounds[-1]  # A chat template may have changed the reply's start, but not its end.
+    starts, spans = ends - list(map(len, pieces)), list(zip(bounds[:-1:2], bounds[1::2], strict=True))
+    return [
+        any(first < end and start <= last for first, last in spans) for start, end in zip(starts, ends, strict=True)
+    ]

@@ -88,8 +88,8 @@ class RlStage(TrainingStage):
         if self.algorithm.noise and step == self.start and not any(one.noised for one in episodes.rewarded):
             health.warn("no noise", "noise did nothing in the stage's first step; it is added to images and video only")
         turns = [turn for episode in episodes.rewarded for turn in episode.turns]
-        if self.algorithm.hindsight and step == self.start and all(turn.relabelled is None for turn in turns):
-            needs = "an environment with a state, a strategy with tags, and valid actions"
+        if self.algorithm.hindsight and step == self.start and not any(turn.relabelled for turn in turns):
+            needs = "an environment with a state, a strategy that thinks in tags, and valid actions"
             health.warn("no hindsight", f"hindsight did nothing in the stage's first step; it needs {needs}")
         if self._teacher and episodes.kept:
             episodes = replace(episodes, teacher_ratios=(ratios := await self._teacher.log_ratios(episodes.kept)))
