@@ -1,4 +1,4 @@
-"""The race's harness, on a tiny model. Nothing here is timed, and TRL is not needed."""
+"""The benchmarks' harnesses, on tiny models. Nothing here is timed, and TRL is not needed."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.critic import explained
 from benchmarks.race import flops, race, workloads
 from benchmarks.race.options import Options
 from benchmarks.race.runner import Runner, make_job
@@ -61,3 +62,12 @@ def test_the_count_of_flops_matches_a_hand_calculation(network):
 def test_a_mistake_in_the_arguments_is_named(arguments, cause):
     result = subprocess.run([sys.executable, "-m", "benchmarks.race", *arguments], capture_output=True, text=True)
     assert result.returncode == 2 and cause in result.stderr
+
+
+@pytest.mark.parametrize(("scale", "share"), [(1.0, 0.2), (0.5, 0.15), (0.0, 0.0)])
+def test_the_explainable_variance_is_that_of_the_true_values(scale, share):
+    generator = np.random.default_rng(0)
+    values = generator.normal(3, 1, 20_000)
+    returns = values[:, None] + generator.normal(0, 2, (20_000, 2))
+    # Of a variance of 1 + 4, the true values explain 1, and half of them leave (1/2)**2 of that.
+    assert explained(returns, scale * values) == pytest.approx((0.2, share), abs=0.015)

@@ -8,21 +8,21 @@ agent:
   strategy: world_modeling
   representation: natural
   context: turn
-  max_tokens: 48
+  max_tokens: 80
   temperature: 0.7
 rewards:
   task: 0.1
   format: 0.05
-  state: 0.3
-  prediction: 0.3
+  state: 0.1
+  prediction: 0.1
   shaping: mean
   repetition: 0.01
 stages:
-  # True statements around random moves: it teaches the format, sight and physics, and nothing about winning.
+  # True statements around moves that are random in nine turns of ten. It teaches the format, sight and physics.
   - name: warm_start
     kind: sft
-    expert_share: 0.0
-    steps: 500
+    expert_share: 0.1
+    steps: 1500
     tasks_per_step: 16
     lr: 2e-3
     beta2: 0.95
@@ -30,20 +30,26 @@ stages:
     lr_decay: 0.9
   - name: rl
     kind: rl
-    steps: 100
+    # It trains on lakes with more holes than those that it is tested on.
+    envs: [{name: frozenlake, options: {ice: 0.68, min_solution: 2}}]
+    steps: 120
     tasks_per_step: 64
     group_size: 2
     minibatch: 32
-    lr: 2.5e-4
+    lr: 6e-4
     # The last layer can tie a move to the words before it long before the others do.
-    output_lr: 3e-3
+    output_lr: 5e-3
+    critic_lr: 3e-3
     warmup: 5
-    lr_decay: 0.8
+    lr_decay: 0.95
     algorithm:
       name: bi_level_ppo
       gamma_turn: 0.9
+      lam_turn: 0.8
+      value_weight: 3
+      hindsight: 1
 evaluation:
   episodes: 500
   untrained: false
-  every: 100
+  every: 300
   validation_episodes: 128

@@ -1,4 +1,4 @@
-# The base of the sweeps in docs/results.md: the demo, with half of its RL and no reward for statements.
+# The base of the sweeps in docs/results.md: a short form of the demo, with no expert and no reward for statements.
 extends: demo
 agent:
   max_tokens: 96  # room for every representation

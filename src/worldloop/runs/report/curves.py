@@ -70,6 +70,7 @@ HEALTH = (
     Chart(
         "KL of an update", "update_kl", "How far a step's updates move the policy", "under about 0.05, with no spike"
     ),
+    Chart("Hindsight loss", "hindsight_nll", "The loss on the relabelled replies", "level or falling"),
     Chart("KL to the teacher", "teacher_kl", "How far the policy is from its teacher", "falling"),
     Chart("KL to the reference", "kl", "How far the policy is from the stage's start", "rising from 0, and then level"),
     Chart(
