@@ -1,6 +1,6 @@
 """Takes the docs' images of reports, in Chromium: `python docs/screenshots.py runs/demo runs/study/credit.html`.
 
-A run's folder gives the README's image and the one of health. A comparison's page gives its curves, under its name.
+A run's folder gives its learning curves, its health and the README's GIF. A comparison's page gives its curves, under its name.
 """
 
 import io
@@ -10,6 +10,8 @@ from pathlib import Path
 
 from PIL import Image
 from playwright.sync_api import Page, sync_playwright
+
+import worldloop
 
 IMAGES = Path(__file__).with_name("images")
 STYLE = """
@@ -41,5 +43,6 @@ if __name__ == "__main__":
             if path.is_dir():
                 shoot(page, path / "report.html", "report", LEARNING, "test")
                 shoot(page, path / "report.html", "health", HEALTH, "with advantages")
+                worldloop.save_gif(worldloop.evaluate("frozenlake", path, episodes=8).episodes, IMAGES / "demo.gif")
             else:
                 shoot(page, path, path.stem, CURVES)

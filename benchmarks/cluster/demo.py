@@ -15,7 +15,7 @@ from pathlib import Path
 from tests.ray_nodes import ray_nodes
 from worldloop.runs.folder import RunFolder
 
-KILLS = {"rollout worker 1": 515, "learner rank 1": 555}  # after which step; RL is steps 501 to 600
+KILLS = {"rollout worker 1": 1515, "learner rank 1": 1555}  # after which step; RL is steps 1,501 to 1,620
 INTO_THE_STEP = 0.3  # seconds
 
 
@@ -47,7 +47,10 @@ def main(out: Path, overrides: list[str]) -> None:
         train(command, processes)
         train(command, processes)
     rows = [row for row in run.metrics() if row["kind"] == "train"]
-    print("Each step once:", [row["step"] for row in rows] == [*range(1, 601)])
+    print(
+        "Each step once:",
+        [row["step"] for row in rows] == [*range(1, sum(one.steps for one in run.recipe().stages) + 1)],
+    )
     print("Episodes in an RL step:", {row["episodes"] for row in rows if row["stage"] == "rl"})
     print("Steps that lost a worker:", [row["step"] for row in rows if row["workers_lost"]])
 

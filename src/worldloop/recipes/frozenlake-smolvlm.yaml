@@ -17,7 +17,7 @@ agent:
   strategy: world_modeling
   representation: structured
   context: turn
-  max_tokens: 160
+  max_tokens: 180
   temperature: 0.7
 rewards:
   task: 0.1
@@ -44,11 +44,11 @@ stages:
     expert_share: 0.0
     steps: 200
     tasks_per_step: 8
-    lr: 1.5e-3
+    lr: 1e-3
     beta2: 0.95
-    warmup: 10
-    lr_decay: 0.9
-  # With one turn, the episodes of a group share their stated state, which is then computed once.
+    warmup: 5
+    lr_decay: 0.8
+  # This stage is untuned. At a rate of 4e-4, eight steps lowered the stated state's accuracy to 0.6.
   - name: rl
     kind: rl
     envs: [{name: frozenlake, max_turns: 1}]
