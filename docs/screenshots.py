@@ -1,6 +1,6 @@
 """Takes the docs' images of reports, in Chromium: `python docs/screenshots.py runs/demo runs/study/credit.html`.
 
-A run's folder gives its learning curves, its health and the README's GIF. A comparison's page gives its curves, under its name.
+A run's folder gives its curves, its health and the README's GIF. A comparison's page gives its curves, under its name.
 """
 
 import io
