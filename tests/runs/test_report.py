@@ -205,6 +205,11 @@ def visit(browser, root):
     assert problems == []
 
 
+def address_of(page):
+    """Playwright's own `url` is a copy, which follows a script's change only some time later."""
+    return page.evaluate("location.href")
+
+
 @pytest.fixture
 def page(visit):
     return visit("hostile")
@@ -258,7 +263,7 @@ def test_seeds_are_averaged_into_a_curve_with_a_band_and_a_row(visit):
     assert (success.locator("polygon").count(), success.locator("polyline").count()) == (2, 2)
     page.locator(".legend input").first.uncheck()
     assert success.locator("polygon").count() == 1
-    assert chart(visit(page.url), "Success").locator("polygon").count() == 1
+    assert chart(visit(address_of(page)), "Success").locator("polygon").count() == 1
     health = "Entropy, KL of an update, Parity gap, Explained variance, Repeated statements, Valid format"
     assert ", ".join(page.locator("#health h3").all_inner_texts()) == health
 
@@ -296,7 +301,7 @@ def test_zooming_shows_one_stage_from_the_test_before_it(visit):
     assert page.locator("#curves h3").all_inner_texts() == ["Success", "Supervised loss"]
     assert chart(page, "Supervised loss").locator("text.step").last.text_content() == "100"
     page.select_option("#stage", "rl")
-    sent = visit(page.url)
+    sent = visit(address_of(page))
     assert sent.input_value("#stage") == "rl" and sent.locator("#curves h3").all_inner_texts() == ["Success"]
     assert chart(sent, "Success").locator("rect.test").count() == 2
     page.go_back()
@@ -335,7 +340,7 @@ def test_an_episode_and_its_filters_have_an_address_that_opens_the_same_view(vis
     page.select_option("#outcome", "solved")
     page.locator(".list button").nth(3).click()
     link = page.get_by_role("link", name="Link to this episode").evaluate("link => link.href")
-    for sent in map(visit, (page.url, link)):
+    for sent in map(visit, (address_of(page), link)):
         assert (sent.input_value("#set"), sent.input_value("#outcome")) == ("validation-700", "solved")
         assert "Doors, seed 3" in sent.locator('.list [aria-current="true"]').inner_text()
         assert sent.locator(".detail").inner_text() == page.locator(".detail").inner_text()
@@ -357,7 +362,7 @@ def test_search_finds_episodes_in_one_set_or_in_all(visit):
     assert page.inner_text("#episodes .sample").endswith("Matching: 1, and 1 in other sets.")
     assert page.evaluate("CSS.highlights.get('found-episodes').size") == 1
     page.select_option("#set", "all")
-    assert visit(page.url).locator(".list button").count() == 2
+    assert visit(address_of(page)).locator(".list button").count() == 2
     page.fill("#search", "(.*")
     assert page.inner_text(".detail") == "No episode of this set matches."
 
@@ -405,7 +410,7 @@ def test_predictions_come_worst_first_with_the_differing_words_marked(visit):
 def test_predictions_can_be_searched_and_sent(visit):
     page = visit("bench")
     page.fill("#find", "13 files")
-    sent = visit(page.url)
+    sent = visit(address_of(page))
     assert sent.locator(".comparison").count() == 1
     linked = visit(sent.get_by_role("link").evaluate("link => link.href"))
     assert linked.inner_text(".linked") == sent.inner_text(".comparison")
@@ -472,7 +477,7 @@ def test_a_comparison_shows_defaults_and_no_path_of_the_viewers(visit):
         "model.lora.target_modules": ["not set", "[]"],
         "envs.0.options.size": ["4", "5"],
         "agent.top_k": ["null", "5"],
-        "stages.rl.lr": ["0.00025", "0.00025"],
+        "stages.rl.lr": ["0.0006", "0.0006"],
         "stages.rl.algorithm.clip_high": ["0.2", "0.3"],
     }
 
@@ -502,7 +507,7 @@ def test_a_tap_on_a_phone_reads_a_chart_and_opens_an_episode(visit):
     part.locator("circle").first.tap(force=True)
     assert part.locator("output").inner_text() == "-0.2 at step 700, in validation"
     page.locator(".list button").last.tap()
-    assert page.url.endswith("episode=test-2100.8") and "the hinge broke" in page.inner_text(".detail")
+    assert address_of(page).endswith("episode=test-2100.8") and "the hinge broke" in page.inner_text(".detail")
 
 
 def test_a_click_is_drawn_at_its_place_on_the_screenshot(visit, root):
