@@ -87,7 +87,7 @@ class RlStage(TrainingStage):
         health.check_policy(episodes.rewarded, self._compares_episodes)
         if self.algorithm.noise and step == self.start and not any(one.noised for one in episodes.rewarded):
             health.warn("no noise", "noise did nothing in the stage's first step; it is added to images and video only")
-        turns = [turn for episode in episodes.rewarded for turn in episode.turns]
+        turns = (turn for episode in episodes.rewarded for turn in episode.turns)
         if self.algorithm.hindsight and step == self.start and not any(turn.relabelled for turn in turns):
             needs = "an environment with a state, a strategy that thinks in tags, and valid actions"
             health.warn("no hindsight", f"hindsight did nothing in the stage's first step; it needs {needs}")
