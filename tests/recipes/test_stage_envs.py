@@ -28,3 +28,14 @@ def test_a_stage_that_does_not_inherit_starts_from_the_defaults():
 def test_the_defaults_that_the_first_release_stored_still_stand_for_the_recipes_own_values():
     stored = json.dumps([EnvSettings(name="frozenlake").model_dump()])
     assert settings_of(load_recipe("demo", [BASE, f"stages.rl.envs={stored}"])) == (4, 9, 2, {"tile": 8})
+
+
+def test_the_demo_trains_on_whatever_environments_and_options_it_is_given():
+    def trained_on(*overrides):
+        recipe = load_recipe("demo", overrides)
+        return {spec.name: spec.options for spec in recipe.stage_specs(recipe.stages[1])}
+
+    assert trained_on() == {"frozenlake": {"tile": 32, "ice": 0.68, "min_solution": 2}}
+    assert trained_on("envs=[sokoban]") == {"sokoban": {}}
+    mixed = trained_on("envs=[sokoban, {name: frozenlake, options: {ice: 0.9}}]")
+    assert mixed == {"sokoban": {}, "frozenlake": {"ice": 0.9, "min_solution": 2}}

@@ -31,7 +31,7 @@ stages:
   - name: rl
     kind: rl
     # It trains on lakes with more holes than those that it is tested on.
-    envs: [{name: frozenlake, options: {ice: 0.68, min_solution: 2}}]
+    env_defaults: {frozenlake: {ice: 0.68, min_solution: 2}}
     steps: 120
     tasks_per_step: 64
     group_size: 2

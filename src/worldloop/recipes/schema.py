@@ -221,6 +221,8 @@ class Stage(Section):
     """`rl` only: draw this many more, and stop once enough groups have finished. Runs then depend on timing."""
     envs: list[StageEnvSettings] = []
     """Train on these, for a curriculum. One that the recipe also has takes its settings, unless `inherit` is false."""
+    env_defaults: dict[str, dict[str, Any]] = {}
+    """With no `envs`: by name, options for those of the recipe's environments that have it and do not set them."""
     share: Annotated[float, Field(gt=0, le=1)] | None = aliased("share", None)
     """The share of the training tasks that this stage draws from. Stages that have one have no task in common."""
     group_size: Count = 1
@@ -474,7 +476,10 @@ class Recipe(Section):
         return labelled(self.envs)
 
     def stage_specs(self, stage: Stage) -> list[EnvSpec]:
-        """The stage's own environments, if it has any."""
+        """The stage's own environments, if it has any, or the recipe's with its defaults, if it has those."""
+        if stage.env_defaults and not stage.envs:
+            options = [stage.env_defaults.get(env.name, {}) | env.options for env in self.envs]
+            return labelled([e.model_copy(update={"options": own}) for e, own in zip(self.envs, options, strict=True)])
         return labelled([_over(own, [env for env in self.envs if env.name == own.name]) for own in stage.envs])
 
     def test_specs(self) -> list[EnvSpec]:
