@@ -189,3 +189,12 @@ def test_a_share_of_the_demonstrations_is_learned_only_up_to_the_stated_state(tm
         )
     with pytest.raises(UsageError, match="state_only_share needs a stated state"):
         quick(stage, "agent.strategy=no_think", "rewards={state: 0, prediction: 0}")
+
+
+@pytest.mark.parametrize(("untrained", "tested"), [("true", [0, 1, 2, 3, 4]), ("false", [2, 3, 4])])
+def test_a_model_that_has_learned_only_states_counts_as_untrained(tmp_path, untrained, tested):
+    shares = {"sight": 1, "mixed": 0.5, "whole": 0}.items()
+    stages = [f"{{name: {name}, kind: sft, steps: 1, lr: 1e-3, state_only_share: {share}}}" for name, share in shares]
+    stages = f"stages=[{', '.join(stages)}, {{kind: rl, steps: 1, tasks: 2, lr: 1e-3}}]"
+    recipe = quick(stages, "agent={strategy: world_modeling, max_tokens: 4}", f"evaluation.untrained={untrained}")
+    assert [row["step"] for row in train(recipe, tmp_path)["tests"] if row["kind"] == "test"] == tested

@@ -243,8 +243,8 @@ class Stage(Section):
     """The share of the learning rate that is lost by the last step. For a `cosine` schedule, by default all of it."""
     lr_schedule: Literal["linear", "cosine"] = "linear"
     """The shape of that decay."""
-    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
-    """`adamw_8bit` keeps AdamW's state in a quarter of the memory. It needs the extra `bitsandbytes`, and one rank."""
+    optimizer: Literal["adamw", "adamw_8bit", "whitened_muon"] = "adamw"
+    """`adamw_8bit` has a quarter of the state, and [`whitened_muon`](models.md#whitened-muon) is for LoRA. One rank."""
     beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
     """AdamW's decay of its second moment."""
     weight_decay: Weight = 0.0
@@ -303,7 +303,7 @@ class EvaluationSettings(Section):
     episodes: Count = 200
     """Test tasks of each environment, played after each stage."""
     untrained: bool = True
-    """Also play them before an sft stage that leads to RL. In any other recipe, the start is always scored."""
+    """Also play them before any stage has taught whole replies. A recipe with no sft before RL always does."""
     greedy: bool = True
     """Also play them greedily, before RL and at the end."""
     controls: bool | None = None
@@ -443,6 +443,8 @@ class Recipe(Section):
             )
         if self.agent.temperature == 0 and any(stage.kind == "rl" for stage in self.stages):
             raise ValueError("RL has to sample; set agent.temperature above 0")
+        if not self.model.lora and any(stage.optimizer == "whitened_muon" for stage in self.stages):
+            raise ValueError("whitened_muon trains an adapter's matrices; set model.lora.rank=16, or choose adamw")
         names = [stage.name for stage in self.stages]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f'two stages are named "{repeated}"; give each a name of its own')

@@ -42,7 +42,8 @@ class Evaluator:
         settings, headline = recipe.evaluation, step in (baseline_step(recipe), stage_ends(recipe)[-1])
         if step == stage_ends(recipe)[-1]:
             await self._score_controls()
-        if step or headline or settings.untrained:
+        taken = [stage for stage, end in zip(recipe.stages, stage_ends(recipe), strict=True) if end <= step]
+        if headline or settings.untrained or any(stage.steps and stage.state_only_share < 1 for stage in taken):
             await self._score("test", mix, "test", settings.temperature, self.task_mix.chats)
         if headline and settings.greedy:
             await self._score("test_greedy", mix, "test", 0.0)

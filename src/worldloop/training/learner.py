@@ -24,12 +24,12 @@ from worldloop.checkpoints import (
 )
 from worldloop.errors import NEW_RUN, RunError
 from worldloop.inference.engine import ValueHead
-from worldloop.lazy import import_extra
 from worldloop.models.critic import Critic
 from worldloop.models.logprobs import MicroBatch, Sample, micro_batches, parity_is_lost, per_token
 from worldloop.models.policy_model import SHRINK_THE_MODEL, PolicyModel, TokenBudget, copy_weights, local
 from worldloop.recipes.schema import Stage
 from worldloop.training.batch import Batch, Loss, Objective
+from worldloop.training.optimizers import optimizer_class, optimizer_of
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,9 @@ class Learner:
             (list(self._parts["critic"].values()), stage.critic_lr or stage.lr),
         ]
         groups = [{"params": parameters, "peak_lr": rate} for parameters, rate in rates if parameters]
-        self.optimizer = optimizer_class(stage)(groups, betas=(0.9, stage.beta2), weight_decay=stage.weight_decay)
+        adapters = [weight for part in self._parts.values() for name, weight in part.items() if ".lora_" in name]
+        optimizer = optimizer_class(stage.optimizer, adapters)
+        self.optimizer = optimizer(groups, betas=(0.9, stage.beta2), weight_decay=stage.weight_decay)
 
     @property
     def value_head(self) -> ValueHead | None:
@@ -176,7 +178,7 @@ class Learner:
             else:
                 log.info("the checkpoint has no such %s, so that starts anew", "KL weight" if part == "kl" else part)
         states = [name for name in saved if name.startswith("optimizer/")]
-        if states and any(name.endswith("/exp_avg") for name in states) != (self.stage.optimizer == "adamw"):
+        if states and optimizer_of(states) != self.stage.optimizer:
             log.info("the checkpoint has another optimiser's state, so that starts anew")
         else:
             restore_optimizer(
@@ -290,12 +292,6 @@ def value_loss(loss: Loss, objective: Objective, index: Tensor, values: Tensor) 
     assert batch.old_values is not None and batch.returns is not None and batch.has_return is not None
     errors = clipped_value_loss(values, batch.old_values[index], batch.returns[index], clip=objective.value_clip)
     return objective.value_weight * loss.term("value_loss", errors, index, loss.weights_over(batch.has_return))
-
-
-def optimizer_class(stage: Stage) -> Callable[..., torch.optim.Optimizer]:
-    if stage.optimizer == "adamw_8bit":
-        return import_extra("bitsandbytes", "bitsandbytes").optim.AdamW8bit
-    return partial(torch.optim.AdamW, fused=True)
 
 
 def _schedule(stage: Stage, step: int) -> float:

@@ -19,6 +19,7 @@ from worldloop.recipes.loading import with_overrides
 from worldloop.recipes.schema import Recipe, Stage
 from worldloop.rollout.agent import Agent
 from worldloop.training.learner import useful_tokens
+from worldloop.training.optimizers import state_for_each_weight
 
 Bytes = dict[str, int]
 
@@ -122,7 +123,7 @@ class MemoryEstimate:
         return {
             "frozen weights": models * self._frozen // shards if self._is_mapped else self._frozen,
             "trained weights": trained,
-            "optimiser state": trained // 2 if stage.optimizer == "adamw_8bit" else 2 * trained,
+            "optimiser state": int(trained * state_for_each_weight(stage.optimizer, self.recipe.model.lora)),
         }
 
     def _learner_in(self, stage: Stage) -> Bytes:

@@ -30,8 +30,8 @@ from worldloop.runs.trackers import check_trackers
 from worldloop.training.distributed.ray_cluster import needs_of
 from worldloop.training.distributed.rpc import torchruns_ranks
 from worldloop.training.initial_model import outline_folder
-from worldloop.training.learner import optimizer_class
 from worldloop.training.memory_estimate import USABLE_SHARE, Lengths, MemoryEstimate, settings_that_fit
+from worldloop.training.optimizers import optimizer_class
 from worldloop.training.rl import RlStage
 from worldloop.training.setup import sample_play
 from worldloop.training.sft import SftStage
@@ -147,9 +147,9 @@ def check_parts(recipe: Recipe, ranks: int = 1) -> None:
         import_extra("bitsandbytes", "bitsandbytes")
     for stage in recipe.stages:
         STAGE_KINDS[stage.kind].check(stage)
-        if stage.optimizer == "adamw_8bit" and ranks > 1:
-            raise UsageError("adamw_8bit cannot be sharded over ranks, which share AdamW's state out; use adamw")
-        optimizer_class(stage)
+        if stage.optimizer != "adamw" and ranks > 1:
+            raise UsageError(f"{stage.optimizer} cannot be sharded over ranks, as AdamW's state is; use adamw")
+        optimizer_class(stage.optimizer)
         if stage.loss:
             custom_loss(stage.loss)
 
