@@ -1,4 +1,4 @@
-# SmolVLM-256M with LoRA on FrozenLake, in hours on a CPU. It downloads 0.5 GB, and has not been run to its end.
+# SmolVLM-256M with LoRA on FrozenLake, in hours on a CPU. It downloads 0.5 GB. docs/results.md has its one trial.
 seed: 0
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
@@ -21,9 +21,9 @@ agent:
   temperature: 0.7
 rewards:
   task: 0.1
-  format: 0.1
+  format: 0.2
   state: 0.1
-  prediction: 0.05
+  prediction: 0.1
   shaping: mean
 stages:
   # Only the stated state. In a trial, the player's place took about 4,000 boards, and the goal's 8,000.
@@ -48,17 +48,29 @@ stages:
     beta2: 0.95
     warmup: 5
     lr_decay: 0.8
-  # This stage is untuned. At a rate of 4e-4, eight steps lowered the stated state's accuracy to 0.6.
+  # On boards that one move solves, the reward says most about that move. This stage also wears the statements down.
+  - name: first_moves
+    kind: rl
+    envs: [{name: frozenlake, options: {max_solution: 1}, max_turns: 1}]
+    steps: 18
+    tasks_per_step: 6
+    group_size: 4
+    optimizer: whitened_muon
+    lr: 6e-3
+    warmup: 3
+    algorithm: dr_grpo
+  # Hindsight relabelling restores them.
   - name: rl
     kind: rl
-    envs: [{name: frozenlake, max_turns: 1}]
-    steps: 100
-    tasks_per_step: 8
-    group_size: 8
-    lr: 1.5e-4
+    envs: [{name: frozenlake, options: {max_solution: 3}, max_turns: 1}]
+    steps: 32
+    tasks_per_step: 6
+    group_size: 3
+    optimizer: whitened_muon
+    lr: 5e-3
     warmup: 2
-    lr_decay: 0.5
-    algorithm: dr_grpo
+    lr_decay: 0.8
+    algorithm: {name: dr_grpo, hindsight: 0.3}
 evaluation:
   episodes: 200
   untrained: false
