@@ -100,9 +100,8 @@ def test_a_run_resumes_with_its_state_and_a_fork_may_change_the_optimiser(tmp_pa
         )
 
 
-@pytest.mark.parametrize(
-    ("setting", "message"), [("model.lora=null", "set model.lora.rank=16"), ("cluster.learners=2", "cannot be sharded")]
-)
-def test_it_is_refused_without_an_adapter_or_on_many_ranks(setting, message):
-    with pytest.raises(UsageError, match=message):
-        dry_run(quick(*MUON, setting))
+def test_it_warns_without_an_adapter_and_is_refused_on_many_ranks(caplog):
+    dry_run(quick(*MUON[:-1]))
+    assert "with no model.lora, whitened_muon is AdamW" in caplog.text
+    with pytest.raises(UsageError, match="cannot be sharded"):
+        dry_run(quick(*MUON, "cluster.learners=2"))

@@ -443,8 +443,6 @@ class Recipe(Section):
             )
         if self.agent.temperature == 0 and any(stage.kind == "rl" for stage in self.stages):
             raise ValueError("RL has to sample; set agent.temperature above 0")
-        if not self.model.lora and any(stage.optimizer == "whitened_muon" for stage in self.stages):
-            raise ValueError("whitened_muon trains an adapter's matrices; set model.lora.rank=16, or choose adamw")
         names = [stage.name for stage in self.stages]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f'two stages are named "{repeated}"; give each a name of its own')

@@ -149,6 +149,8 @@ def check_parts(recipe: Recipe, ranks: int = 1) -> None:
         STAGE_KINDS[stage.kind].check(stage)
         if stage.optimizer != "adamw" and ranks > 1:
             raise UsageError(f"{stage.optimizer} cannot be sharded over ranks, as AdamW's state is; use adamw")
+        if stage.optimizer == "whitened_muon" and not recipe.model.lora:
+            log.warning("with no model.lora, whitened_muon is AdamW; check the rate of the stage %s", stage.name)
         optimizer_class(stage.optimizer)
         if stage.loss:
             custom_loss(stage.loss)
