@@ -105,3 +105,14 @@ def test_it_warns_without_an_adapter_and_is_refused_on_many_ranks(caplog):
     assert "with no model.lora, whitened_muon is AdamW" in caplog.text
     with pytest.raises(UsageError, match="cannot be sharded"):
         dry_run(quick(*MUON, "cluster.learners=2"))
+
+
+@pytest.mark.parametrize("settings", [MUON[:-1], [*MUON, "stages.rl.algorithm.critic_warmup=3"]])
+def test_a_run_in_which_only_adamw_has_stepped_resumes_with_that_state(tmp_path, settings):
+    def updates_after(steps):
+        train(quick(*settings, f"stages.rl.steps={steps}"), tmp_path)
+        state = load_tensors(RunFolder(tmp_path).checkpoint(steps) / "learner.safetensors")
+        return state["optimizer/critic/value_head.weight/step"].item()
+
+    first = updates_after(2)
+    assert updates_after(4) == 2 * first > 0

@@ -29,7 +29,7 @@ from worldloop.models.logprobs import MicroBatch, Sample, micro_batches, parity_
 from worldloop.models.policy_model import SHRINK_THE_MODEL, PolicyModel, TokenBudget, copy_weights, local
 from worldloop.recipes.schema import Stage
 from worldloop.training.batch import Batch, Loss, Objective
-from worldloop.training.optimizers import optimizer_class, optimizer_of
+from worldloop.training.optimizers import can_restore, is_adapter, optimizer_class
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class Learner:
             (list(self._parts["critic"].values()), stage.critic_lr or stage.lr),
         ]
         groups = [{"params": parameters, "peak_lr": rate} for parameters, rate in rates if parameters]
-        adapters = [weight for part in self._parts.values() for name, weight in part.items() if ".lora_" in name]
+        adapters = [weight for part in self._parts.values() for name, weight in part.items() if is_adapter(name)]
         optimizer = optimizer_class(stage.optimizer, adapters)
         self.optimizer = optimizer(groups, betas=(0.9, stage.beta2), weight_decay=stage.weight_decay)
 
@@ -178,7 +178,7 @@ class Learner:
             else:
                 log.info("the checkpoint has no such %s, so that starts anew", "KL weight" if part == "kl" else part)
         states = [name for name in saved if name.startswith("optimizer/")]
-        if states and optimizer_of(states) != self.stage.optimizer:
+        if not can_restore(self.stage.optimizer, states):
             log.info("the checkpoint has another optimiser's state, so that starts anew")
         else:
             restore_optimizer(

@@ -1,6 +1,6 @@
 """The optimisers that a stage can choose, and whitened Muon, which is for LoRA's matrices."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -32,10 +32,20 @@ def state_for_each_weight(name: str, lora: LoraSettings | None) -> float:
     return 0.5 if name == "adamw_8bit" else 2
 
 
-def optimizer_of(state_names: Iterable[str]) -> str:
-    """The name of the optimiser that saved this state."""
-    keys = {name.rpartition("/")[2] for name in state_names}
-    return "whitened_muon" if "sketch" in keys else "adamw" if "exp_avg" in keys else "adamw_8bit"
+def is_adapter(weight_name: str) -> bool:
+    return ".lora_" in weight_name
+
+
+def can_restore(name: str, state_names: Collection[str]) -> bool:
+    """Whether each weight's saved state is of the kind that this optimiser keeps for it."""
+
+    def key(weight: str) -> str:
+        if name == "whitened_muon" and is_adapter(weight):
+            return "sketch"
+        return "state1" if name == "adamw_8bit" else "exp_avg"
+
+    weights = {state.rpartition("/")[0] for state in state_names}
+    return {f"{weight}/{key(weight)}" for weight in weights} <= set(state_names)
 
 
 class WhitenedMuon(torch.optim.AdamW):
