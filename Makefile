@@ -38,16 +38,16 @@ wheel:
 	PYTHON=$(PYTHON) tests/from_wheel.sh
 
 bench: $(INSTALLED) $(TRL)/.installed
-	$(BIN)/python -m benchmarks.race $(ARGS)
+	$(BIN)/python -m benchmarks race $(ARGS)
 
 bench-sampling: $(INSTALLED) $(TRL)/.installed
-	$(BIN)/python -m benchmarks.race sampling $(ARGS)
+	$(BIN)/python -m benchmarks race sampling $(ARGS)
 
 bench-losses: $(INSTALLED) $(TRL)/.installed
-	$(BIN)/python -m benchmarks.losses
+	$(BIN)/python -m benchmarks losses
 
 bench-vllm: $(INSTALLED) $(VLLM)/.installed
-	$(BIN)/python -m benchmarks.cluster.vllm_requests
+	$(BIN)/python -m benchmarks cluster.vllm_requests
 
 ifeq ($(OFFLINE),1)
 gpu-check:

@@ -1,6 +1,6 @@
 """Trains every preset from one warm start of `shapes-nano`, and prints their held-out accuracy. Run again, it resumes.
 
-python -m benchmarks.algorithms runs/algorithms
+python -m benchmarks algorithms runs/algorithms
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Measures how much of the returns' variance any critic could explain, and how much a run's critic does.
 
-python -m benchmarks.critic runs/demo
+python -m benchmarks critic runs/demo
 """
 
 import argparse

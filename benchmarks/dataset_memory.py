@@ -1,6 +1,6 @@
 """The memory that a table of a million rows takes to open, in each format, and to open again.
 
-python -m benchmarks.dataset_memory
+python -m benchmarks dataset_memory
 """
 
 import json

@@ -1,6 +1,6 @@
 """Runs the demo, or another FrozenLake recipe, on several seeds, and sets each beside a policy that is blind to holes.
 
-python -m benchmarks.demo runs/demo-seeds 0 1 2
+python -m benchmarks demo runs/demo-seeds 0 1 2
 """
 
 import argparse

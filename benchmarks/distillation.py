@@ -1,6 +1,6 @@
 """Counts the episodes that RL needs to reach 0.85 on FrozenLake, and distils students in a fifth of them.
 
-python -m benchmarks.distillation runs/distillation
+python -m benchmarks distillation runs/distillation
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """The benchmarks' harnesses, on tiny models. Nothing here is timed, and TRL is not needed."""
 
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.__main__ import commit, record
 from benchmarks.critic import explained
 from benchmarks.race import flops, race, workloads
 from benchmarks.race.options import Options
@@ -71,3 +73,26 @@ def test_the_explainable_variance_is_that_of_the_true_values(scale, share):
     returns = values[:, None] + generator.normal(0, 2, (20_000, 2))
     # Of a variance of 1 + 4, the true values explain 1, and half of them leave (1/2)**2 of that.
     assert explained(returns, scale * values) == pytest.approx((0.2, share), abs=0.015)
+
+
+def test_each_run_of_a_benchmark_is_saved_with_its_commit_even_if_it_fails(tmp_path, monkeypatch, capsys):
+    (tmp_path / "counted.py").write_text("import sys\nprint('| 0.5 |', sys.argv[1])\nsys.exit(int(sys.argv[1]))")
+    monkeypatch.chdir(tmp_path)
+    assert [record("counted", [code], tmp_path / "figures" / "counted.jsonl") for code in "03"] == [0, 3]
+    runs = list(map(json.loads, (tmp_path / "figures" / "counted.jsonl").read_text().splitlines()))
+    assert [(run["output"], run["exit_code"]) for run in runs] == [(["| 0.5 | 0"], 0), (["| 0.5 | 3"], 3)]
+    assert runs[0]["commit"] == commit() and capsys.readouterr().out == "| 0.5 | 0\n| 0.5 | 3\n"
+
+
+def test_a_commit_says_whether_the_files_have_changed_since(tmp_path):
+    def git(*arguments):
+        identity = ["-c", "user.name=A", "-c", "user.email=a@example.com"]
+        return subprocess.check_output(["git", *identity, *arguments], cwd=tmp_path, text=True).strip()
+
+    assert commit(tmp_path) is None
+    (tmp_path / "file").write_text("1")
+    for arguments in (["init"], ["add", "file"], ["commit", "-m", "First"], ["tag", "-am", "A release", "v1"]):
+        git(*arguments)
+    assert commit(tmp_path) == git("rev-parse", "--short", "HEAD")
+    (tmp_path / "file").write_text("2")
+    assert commit(tmp_path) == git("rev-parse", "--short", "HEAD") + "-dirty"

@@ -1,6 +1,6 @@
 """The demo on a Ray cluster of two nodes, with a worker and then a learner killed on the way.
 
-python -m benchmarks.cluster.demo runs/ray-demo [key=value ...]
+python -m benchmarks cluster.demo runs/ray-demo [key=value ...]
 """
 
 import os

@@ -1,6 +1,6 @@
 """Scores policies that ignore FrozenLake's holes and Sokoban's dead ends, on the usual and the harder settings.
 
-python -m benchmarks.suite.blind
+python -m benchmarks suite.blind
 """
 
 import argparse

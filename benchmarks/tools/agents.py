@@ -1,7 +1,7 @@
 """What perturbations and a warm-up give an agent, on the real MCP server with faults. Run again, it resumes.
 
-python -m benchmarks.tools.agents faults runs/agents --world-model runs/wm-mcp
-python -m benchmarks.tools.agents warm-up runs/agents
+python -m benchmarks tools.agents faults runs/agents --world-model runs/wm-mcp
+python -m benchmarks tools.agents warm-up runs/agents
 """
 
 import argparse

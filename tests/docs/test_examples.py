@@ -121,8 +121,8 @@ def test_a_command_runs(command, reader):
     line = " ".join(command).removeprefix(".venv/bin/")
     if command[0] == "make":
         assert subprocess.run([*command, "--dry-run"], cwd=ROOT, capture_output=True).returncode == 0
-    elif benchmark := re.match(r"python -m (benchmarks\S+)", line):
-        assert importlib.util.find_spec(benchmark[1])
+    elif benchmark := re.match(r"python -m benchmarks[ .](\S+)", line):
+        assert importlib.util.find_spec(f"benchmarks.{benchmark[1]}")
     elif command[0].endswith(".sh"):
         assert subprocess.run(["sh", "-n", ROOT / command[0]]).returncode == 0 and os.access(ROOT / command[0], os.X_OK)
     elif line.startswith("pytest"):
