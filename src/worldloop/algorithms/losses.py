@@ -11,6 +11,7 @@ from worldloop.errors import UsageError
 from worldloop.plugins import blamed_on, import_named
 
 Average = Literal["token", "episode", "constant"]
+_SMALLEST_REST = 1e-6  # of a probability that is found by subtraction. Less than this is float32's rounding.
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,15 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     """k - ln k - 1, with k = pi_ref / pi."""
     log_k = reference_logprobs - logprobs
     return torch.expm1(log_k) - log_k
+
+
+def top_k_kl(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """[tokens]: KL(pi_ref || pi) over k tokens [tokens, k] and one class for all the others."""
+    own, reference = (
+        torch.cat([some, (1 - some.exp().sum(1, keepdim=True)).clamp(min=_SMALLEST_REST).log()], 1)
+        for some in (logprobs.double(), reference_logprobs.double())
+    )
+    return (reference.exp() * (reference - own)).sum(1).float()
 
 
 def adapted_kl_weight(weight: float, kl: float, target: float, share: float) -> float:

@@ -19,9 +19,23 @@ CHUNK_LOGITS = {"cpu": 6 * 2**20, "cuda": 2**27, "mps": 2**25}
 
 
 def read_distribution(distribution: Tensor, targets: Tensor, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
-    """[tokens] each: the targets' log-probabilities and the entropy, from log-probabilities [tokens, vocabulary]."""
+    """The log-probabilities of `targets` [tokens] or [tokens, k], and the entropy, from all [tokens, vocabulary]."""
     spread = distribution if entropy_gradient else distribution.detach()
-    return distribution.gather(-1, targets[:, None]).squeeze(1), -(spread.exp() * spread).sum(-1)
+    found = distribution.gather(-1, targets if targets.ndim > 1 else targets[:, None])
+    return found.view(targets.shape), -(spread.exp() * spread).sum(-1)
+
+
+def distribution_of(policy: PolicyModel, hidden: Tensor, temperature: float) -> Tensor:
+    """Log-probabilities [tokens, vocabulary], from the head alone."""
+    cap = getattr(policy.config, "final_logit_softcapping", None)
+    with policy.autocast():
+        logits = policy.head(hidden)
+        return policy.log_softmax((logits / cap).tanh() * cap if cap else logits, temperature)
+
+
+def chunk_size(policy: PolicyModel) -> int:
+    """The tokens whose logits are held at a time."""
+    return max(CHUNK_LOGITS[policy.device.type] // len(policy.head.weight), 1)
 
 
 def read_in_chunks(
@@ -30,18 +44,13 @@ def read_in_chunks(
     """What `read_distribution` gives, with the same gradient."""
     head, cap = policy.head, getattr(policy.config, "final_logit_softcapping", None)
 
-    def distribution_of(hidden: Tensor) -> Tensor:
-        with policy.autocast():
-            logits = head(hidden)
-            return policy.log_softmax((logits / cap).tanh() * cap if cap else logits, temperature)
-
     def read(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return read_distribution(distribution_of(hidden), targets, entropy_gradient)
+        return read_distribution(distribution_of(policy, hidden, temperature), targets, entropy_gradient)
 
     def read_with_slope(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         # For a frozen head W, d log p(y) / d hidden = (W[y] - E[W]) / T. That is small, so keep it and no logits.
         with torch.no_grad():
-            distribution = distribution_of(hidden)
+            distribution = distribution_of(policy, hidden, temperature)
             logprobs, probabilities = distribution.gather(-1, targets[:, None]).squeeze(1), distribution.exp()
             entropy = -distribution.mul_(probabilities).sum(-1)
             mean_row = probabilities.to(head.weight.dtype) @ head.weight
@@ -51,10 +60,10 @@ def read_in_chunks(
     def read_again_in_backward(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         return checkpoint(read, hidden, targets, use_reentrant=False, preserve_rng_state=False)
 
-    size = max(CHUNK_LOGITS[policy.device.type] // len(head.weight), 1)
+    size, frozen = chunk_size(policy), not any(parameter.requires_grad for parameter in head.parameters())
     if not torch.is_grad_enabled():
         reader = read
-    elif not entropy_gradient and not cap and not any(parameter.requires_grad for parameter in head.parameters()):
+    elif frozen and targets.ndim == 1 and not entropy_gradient and not cap:
         reader = read_with_slope
     else:
         reader = read if len(targets) <= size else read_again_in_backward
@@ -86,18 +95,31 @@ class MicroBatch:
     last_of: SharedPrefix | None = None
 
     def score(
-        self, policy: PolicyModel, temperature: float, entropy_gradient: bool = False
+        self, policy: PolicyModel, temperature: float, entropy_gradient: bool = False, others: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """For each reply token: its log-probability, the policy's entropy there, and the hidden state before it."""
+        """For each reply token: its log-probability, the policy's entropy there, and the hidden state before it.
+
+        With the ids of `others` [tokens, k], which depend on the context alone, the first is [tokens, 1 + k].
+        """
+        targets = self.target_ids if others is None else torch.cat([self.target_ids[:, None], others], 1)
         if policy.uses("chunked_logits"):
             hidden = self.hidden(policy)
             distinct, copies = self._distinct_tokens(policy)
             # Unlike indexing, index_select adds its gradients up in the same order on any number of CPU threads.
-            states, targets = hidden.index_select(0, distinct), self.target_ids[distinct]
-            found, entropy = read_in_chunks(policy, states, targets, temperature, entropy_gradient)
+            states = hidden.index_select(0, distinct)
+            found, entropy = read_in_chunks(policy, states, targets[distinct], temperature, entropy_gradient)
             return found.index_select(0, copies), entropy.index_select(0, copies), hidden
         logits, hidden = policy(self.inputs(policy), self.picks)
-        return *read_distribution(policy.log_softmax(logits, temperature), self.target_ids, entropy_gradient), hidden
+        return *read_distribution(policy.log_softmax(logits, temperature), targets, entropy_gradient), hidden
+
+    def likeliest(self, policy: PolicyModel, temperature: float, count: int) -> Tensor:
+        """[tokens, 2, count]: the log-probabilities and the ids of the likeliest tokens in each reply token's place."""
+        if policy.uses("chunked_logits"):
+            chunks = self.hidden(policy).split(chunk_size(policy))
+            found = [distribution_of(policy, hidden, temperature).topk(count) for hidden in chunks]
+        else:
+            found = [policy.log_softmax(policy(self.inputs(policy), self.picks)[0], temperature).topk(count)]
+        return torch.cat([torch.stack([values, ids.float()], 1) for values, ids in found])
 
     def hidden(self, policy: PolicyModel) -> Tensor:
         return policy(self.inputs(policy), self.picks, logits=False)[1]
@@ -153,10 +175,14 @@ def micro_batches(
 
 @torch.no_grad()
 def per_token(
-    policy: PolicyModel, samples: Sequence[Sample], batches: Iterable[MicroBatch], read: Callable[[MicroBatch], Tensor]
+    policy: PolicyModel,
+    samples: Sequence[Sample],
+    batches: Iterable[MicroBatch],
+    read: Callable[[MicroBatch], Tensor],
+    shape: Sequence[int] = (),
 ) -> Tensor:
-    """[reply tokens]: what `read` gives for each of the samples' micro-batches, in the samples' order."""
-    result = torch.zeros(sum(len(sample.targets) for sample in samples), device=policy.device)
+    """[reply tokens, *shape]: what `read` gives for each of the samples' micro-batches, in the samples' order."""
+    result = torch.zeros(sum(len(sample.targets) for sample in samples), *shape, device=policy.device)
     for micro in batches:
         result[micro.index] = read(micro)
     return result

@@ -84,6 +84,10 @@ class AlgorithmSettings(Named):
     """Weight of the KL to the reference, which is the policy at the start of the stage."""
     kl_in: Literal["reward", "loss"] = "reward"
     """Apply the KL penalty in the `reward` or in the `loss`."""
+    kl_estimator: Literal["sampled", "top_k"] = "sampled"
+    """Estimate it from the `sampled` token, or [sum it](algorithms.md#top-k-kl) over the reference's likeliest ones."""
+    kl_confident: Positive | None = None
+    """With `top_k`, its weight where the reference gives one token over 0.6, in place of `kl_coef`."""
     kl_target: Positive | None = None
     """Adapt `kl_coef` after each step, so that the KL for each token nears this."""
     kl_horizon: Count = 10_000
@@ -120,6 +124,12 @@ class AlgorithmSettings(Named):
             raise ValueError("replay keeps no relabelled replies; set replay or hindsight to 0")
         if self.kl_target and not self.kl:
             raise ValueError("kl_target adapts kl_coef, which is 0; give kl_coef a value to start from")
+        if self.kl and self.kl_estimator == "top_k" and self.kl_in != "loss":
+            raise ValueError("the top_k KL is a term of the loss; set kl_in=loss, or kl_estimator=sampled")
+        if self.kl_confident and not (self.kl and self.kl_estimator == "top_k"):
+            raise ValueError(
+                "kl_confident needs kl_estimator=top_k and a kl_coef above 0; set those, or set it to null"
+            )
         if self.critic_warmup and not self.has_critic:
             raise ValueError(f"the estimator {self.advantage} has no critic to warm up; set critic_warmup=0")
         if (self.lam_length or self.lam_critic is not None) and self.advantage in {*ESTIMATORS} - {"masked_gae"}:

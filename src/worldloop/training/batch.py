@@ -42,6 +42,7 @@ class Batch:
     noised: Tensor | None = None  # the tokens that were sampled on other images, and get no importance weight
     teacher_ratios: Tensor | None = None  # log p - log q, where a teacher has scored the tokens
     corrections: Sequence[Sequence[Sample]] = ()  # for each episode, with hindsight relabelling
+    reference_likeliest: Tensor | None = None  # [reply tokens, 2, k]: its likeliest tokens' log-probabilities and ids
 
     @property
     def all_samples(self) -> list[Sample]:
@@ -109,6 +110,14 @@ class Loss(ABC):
     @abstractmethod
     def __call__(self, index: Tensor, logprobs: Tensor, entropy: Tensor) -> Tensor:
         """The micro-batch's share of the policy's loss."""
+
+    def other_tokens(self, index: Tensor) -> Tensor | None:
+        """[tokens, k]: the ids of tokens that were not sampled, if the loss needs their log-probabilities too."""
+        return None
+
+    def of_other_tokens(self, index: Tensor, logprobs: Tensor) -> Tensor | float:
+        """The part of the micro-batch's loss that comes from those."""
+        return 0.0
 
     def weights_over(self, mask: Tensor) -> Tensor:
         return token_weights(mask, self.batch.episodes, self._average, self._constant)

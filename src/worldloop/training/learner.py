@@ -33,6 +33,7 @@ from worldloop.training.optimizers import can_restore, is_adapter, optimizer_cla
 
 log = logging.getLogger(__name__)
 
+LIKELIEST = 16  # of the reference's tokens, over which `kl_estimator: top_k` sums
 _CPU_TOKENS = 512
 _CPU_HIDDEN_STATES = 2**23  # numbers, over all layers. A micro-batch keeps about 70 bytes for each.
 
@@ -101,6 +102,13 @@ class Learner:
         with self.policy.using(self.reference):
             return self.budget.run(partial(self._logprobs, samples)).cpu()
 
+    def reference_likeliest(self, samples: Sequence[Sample]) -> Tensor:
+        """[reply tokens, 2, k]: the log-probabilities and the ids of the reference's likeliest tokens."""
+        policy, count = self.policy, min(LIKELIEST, len(self.policy.head.weight))
+        read = partial(MicroBatch.likeliest, policy=policy, temperature=self.objective.temperature, count=count)
+        with policy.using(self.reference):
+            return self.budget.run(partial(self._per_token, policy, read, samples, shape=(2, count))).cpu()
+
     def update(self, batch: Batch, step: int) -> dict[str, float]:
         """Takes the stage's step number `step`, counted from 0, and returns its metrics."""
         objective = self.objective
@@ -135,9 +143,14 @@ class Learner:
         logprobs = torch.zeros_like(batch.sampled_logprobs)
 
         def policy_loss(micro: MicroBatch) -> Tensor:
-            found, entropy, hidden = micro.score(self.policy, objective.temperature, objective.needs_entropy_gradient)
-            logprobs[micro.index] = found.detach()
-            total = loss(micro.index, found, entropy)
+            others = loss.other_tokens(micro.index)
+            scores = micro.score(self.policy, objective.temperature, objective.needs_entropy_gradient, others)
+            found, entropy, hidden = scores
+            own = found if others is None else found[:, 0]
+            logprobs[micro.index] = own.detach()
+            total = loss(micro.index, own, entropy)
+            if others is not None:
+                total = total + loss.of_other_tokens(micro.index, found[:, 1:])
             if critic and not critic.is_separate:
                 return total + value_loss(loss, objective, micro.index, critic.values(hidden))
             return total
@@ -220,10 +233,15 @@ class Learner:
         return self._per_token(policy, lambda micro: micro.score(policy, temperature)[0], samples, max_tokens)
 
     def _per_token(
-        self, model: PolicyModel, read: Callable[[MicroBatch], Tensor], samples: Sequence[Sample], max_tokens: int
+        self,
+        model: PolicyModel,
+        read: Callable[[MicroBatch], Tensor],
+        samples: Sequence[Sample],
+        max_tokens: int,
+        shape: Sequence[int] = (),
     ) -> Tensor:
         batches = self._micro_batches(samples, max_tokens)
-        return self._sum(per_token(model, samples, batches, partial(self._forward, model, read)))
+        return self._sum(per_token(model, samples, batches, partial(self._forward, model, read), shape))
 
     def _optimizer_step(self, losses: dict[str, float], frozen: bool) -> dict[str, float]:
         """Clips and applies the gradient that `backward` left, and adds its norm to the losses."""

@@ -23,6 +23,7 @@ from worldloop.algorithms.losses import (
     kl_estimate,
     shared_log_ratios,
     token_weights,
+    top_k_kl,
 )
 from worldloop.algorithms.off_policy import staleness, truncated_importance_weights
 from worldloop.episode import Episode, TokenTrace, derive_seed
@@ -46,6 +47,8 @@ from worldloop.training.stage import RunContext, TrainingStage
 from worldloop.training.temporal import TemporalBonus, bonus_cancels, shuffled_accuracies
 
 log = logging.getLogger(__name__)
+
+CONFIDENT = 0.6  # the reference's largest probability, above which `kl_confident` applies
 
 
 class RlStage(TrainingStage):
@@ -260,6 +263,20 @@ class PolicyLoss(Loss):
                 loss = loss + self.kl_weight * kl
         return loss
 
+    def other_tokens(self, index: Tensor) -> Tensor | None:
+        likeliest = self.batch.reference_likeliest
+        return None if likeliest is None else likeliest[index, 1].long()
+
+    def of_other_tokens(self, index: Tensor, logprobs: Tensor) -> Tensor:
+        assert self.batch.reference_likeliest is not None
+        algorithm, reference = self.algorithm, self.batch.reference_likeliest[index, 0]
+        kl = top_k_kl(logprobs, reference)
+        self.term("kl", kl, index)
+        scale = torch.where(
+            reference[:, 0].exp() > CONFIDENT, (algorithm.kl_confident or algorithm.kl) / algorithm.kl, 1
+        )
+        return self.kl_weight * (scale * kl * self.weights[index]).sum()
+
     def _shared_log_ratios(self, index: Tensor, log_ratios: Tensor) -> Tensor:
         batch = self.batch
         units = batch.replies if self.algorithm.ratio == "turn" else batch.episodes
@@ -297,7 +314,9 @@ def assign_credit(
         return torch.zeros(mask.shape).masked_scatter(mask, compact)
 
     rewards = _place_rewards(episodes, mask, algorithm)
-    if algorithm.kl:
+    if algorithm.kl and algorithm.kl_estimator == "top_k":
+        batch = replace(batch, reference_likeliest=learner.reference_likeliest(batch.all_samples))
+    elif algorithm.kl:
         reference = learner.reference_logprobs(batch.all_samples)
         batch = replace(batch, reference_logprobs=reference)
         if algorithm.kl_in == "reward":

@@ -39,6 +39,7 @@ CASES = {
         "settings": TRAINED_TOWER | {"memory": MemorySettings(activation_checkpointing=True)},
         "algorithm": PPO | {"critic": "model"},
     },
+    "the top-k KL": {"model": "nano", "algorithm": PPO | {"kl_estimator": "top_k"}},
     "a rank with no image": {"model": "qwen3_vl", "settings": TRAINED_TOWER, "second": "text"},
     "a rank with no image, under LoRA": {
         "model": "nano",
@@ -120,6 +121,8 @@ def compare(folder, ranks, model, settings=None, algorithm=None, second=None, to
 
     reads = ["logprobs", *["values"] * bool(alone.critic), *["reference_logprobs"] * bool(alone.reference)]
     gaps = [getattr(sharded, read)(hand.all_samples) - getattr(alone, read)(batch.all_samples) for read in reads]
+    if batch.reference_likeliest is not None:
+        gaps.append((sharded.reference_likeliest(hand.all_samples) - batch.reference_likeliest)[:, 0].flatten())
     sharded.backward(hand.split(None, network.device)[0], tokens)
     parameters = [parameter for group in sharded.optimizer.param_groups for parameter in group["params"]]
     found = torch.cat([parameter.grad.full_tensor().flatten() for parameter in parameters])

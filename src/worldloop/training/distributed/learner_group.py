@@ -62,6 +62,9 @@ class LeadLearner(ShardedLearner):
     def reference_logprobs(self, samples: Sequence[Sample]) -> Tensor:
         return self._on_all(super().reference_logprobs, [(own,) for own in partition(samples, self.ranks.size)])
 
+    def reference_likeliest(self, samples: Sequence[Sample]) -> Tensor:
+        return self._on_all(super().reference_likeliest, [(own,) for own in partition(samples, self.ranks.size)])
+
     def update(self, batch: Batch, step: int) -> dict[str, float]:
         batches = partition_batch(batch, self.stage.minibatch, self.ranks.size)
         metrics = self._on_all(super().update, [(own, step) for own in batches])
