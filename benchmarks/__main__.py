@@ -4,8 +4,8 @@ python -m benchmarks suite.baselines
 """
 
 import argparse
-import importlib.util
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -25,37 +25,40 @@ def commit(checkout: Path = ROOT) -> str | None:
 
 
 def record(module: str, arguments: Sequence[str], file: Path) -> int:
-    """Adds a line to `file`, also for a benchmark that fails or is interrupted. Returns its exit code."""
+    """Adds a line to `file` if the benchmark printed anything, even if it then failed. Returns its exit code."""
     run = {"command": [module, *arguments], "commit": commit(), "date": time.strftime("%Y-%m-%dT%H:%MZ", time.gmtime())}
     run |= {"machine": machine("cpu")}
     file.parent.mkdir(parents=True, exist_ok=True)
     command, lines, started = [sys.executable, "-u", "-m", module, *arguments], [], time.monotonic()
-    with file.open("a", encoding="utf-8") as saved:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-                for line in process.stdout:
-                    print(line, end="", flush=True)
-                    lines.append(line.rstrip("\n"))
-        finally:
-            run |= {"seconds": round(time.monotonic() - started), "exit_code": process.returncode, "output": lines}
+            for line in process.stdout:
+                lines.append(line.rstrip("\n"))
+                print(line, end="", flush=True)
+        except KeyboardInterrupt:
+            process.terminate()
+    if lines and not {"-h", "--help"} & set(arguments):
+        run |= {"seconds": round(time.monotonic() - started), "exit_code": process.returncode, "output": lines}
+        with file.open("a", encoding="utf-8") as saved:
             saved.write(json.dumps(run) + "\n")
-    progress(f"saved {file}")
+        progress(f"saved {file}")
     return process.returncode
 
 
-def exists(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # of its parent
-        return False
+def names() -> list[str]:
+    """The modules that can be run, but for the peers' sides, which another benchmark starts."""
+    folder = ROOT / "benchmarks"
+    files = [file for file in folder.rglob("*.py") if file != folder / "__main__.py" and "_side" not in file.stem]
+    programs = [file for file in files if file.stem == "__main__" or '"__main__"' in file.read_text("utf-8")]
+    paths = [file.relative_to(folder).with_suffix("") for file in programs]
+    return sorted(".".join(path.parts).removesuffix(".__main__") for path in paths)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--figures", type=Path, default=BUILD / "figures", help="the folder for NAME.jsonl")
-    parser.add_argument("name", help="a module of benchmarks/, such as critic or suite.baselines")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the benchmark's own")
+    parser.add_argument("name", metavar="NAME", choices=names(), help="%(choices)s")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="all that follows NAME is the benchmark's own")
     given = parser.parse_args()
-    if not exists(module := f"benchmarks.{given.name}"):
-        parser.error(f'there is no benchmark "{given.name}"; docs/results.md has each one\'s command')
-    sys.exit(record(module, given.arguments, given.figures / f"{given.name}.jsonl"))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(record(f"benchmarks.{given.name}", given.arguments, given.figures / f"{given.name}.jsonl"))

@@ -48,11 +48,13 @@ def explained(returns: Numbers, values: Numbers) -> tuple[float, float]:
 
 def figures(returns: Numbers, values: Numbers) -> dict[str, object]:
     """The interval is a bootstrap's, over the states."""
+    if not np.ptp(returns):
+        raise SystemExit("every episode has the same return, so there is no variance to explain; raise --states")
     possible, found = explained(returns, values)
     draws = np.random.default_rng(0).integers(len(values), size=(1000, len(values)))
-    shares = [found / possible for possible, found in (explained(returns[draw], values[draw]) for draw in draws)]
+    shares = [np.divide(*explained(returns[draw], values[draw])[::-1]) for draw in draws]
     interval = np.quantile(shares, [0.025, 0.975]).round(3).tolist()
-    return {"explainable": possible, "explained": found, "share": found / possible, "interval": interval}
+    return {"explainable": possible, "explained": found, "share": np.divide(found, possible), "interval": interval}
 
 
 async def measure(folder: Path, split: Split, states: int, repeats: int) -> dict[str, dict[str, object]]:

@@ -1,6 +1,7 @@
 """The benchmarks' harnesses, on tiny models. Nothing here is timed, and TRL is not needed."""
 
 import json
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -96,3 +97,15 @@ def test_a_commit_says_whether_the_files_have_changed_since(tmp_path):
     assert commit(tmp_path) == git("rev-parse", "--short", "HEAD")
     (tmp_path / "file").write_text("2")
     assert commit(tmp_path) == git("rev-parse", "--short", "HEAD") + "-dirty"
+
+
+def test_an_interrupted_benchmark_ends_and_keeps_what_it_had_printed(tmp_path, monkeypatch):
+    source = "import os, signal, time\nprint('first row')\ntime.sleep(1)\nos.kill(os.getppid(), signal.SIGUSR1)\n"
+    (tmp_path / "endless.py").write_text(source + "time.sleep(100)")
+    monkeypatch.chdir(tmp_path)
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        assert record("endless", [], tmp_path / "endless.jsonl") == -signal.SIGTERM
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert json.loads((tmp_path / "endless.jsonl").read_text())["output"] == ["first row"]

@@ -1,7 +1,6 @@
 """Every command and Python example of the docs."""
 
 import contextlib
-import importlib.util
 import os
 import re
 import runpy
@@ -14,6 +13,7 @@ import pytest
 import typer.main
 import uvicorn
 
+from benchmarks.__main__ import names as benchmark_names
 from tests.docs.pages import COMMANDS, PAGES, ROOT, blocks
 from tests.docs.workspace import any_model, furnish, shrink
 from tests.env_servers import serve
@@ -122,7 +122,7 @@ def test_a_command_runs(command, reader):
     if command[0] == "make":
         assert subprocess.run([*command, "--dry-run"], cwd=ROOT, capture_output=True).returncode == 0
     elif benchmark := re.match(r"python -m benchmarks[ .](\S+)", line):
-        assert importlib.util.find_spec(f"benchmarks.{benchmark[1]}")
+        assert benchmark[1] in benchmark_names()
     elif command[0].endswith(".sh"):
         assert subprocess.run(["sh", "-n", ROOT / command[0]]).returncode == 0 and os.access(ROOT / command[0], os.X_OK)
     elif line.startswith("pytest"):

@@ -26,50 +26,53 @@ rewards:
   prediction: 0.1
   shaping: mean
 stages:
-  # Only the stated state. In a trial, the player's place took about 4,000 boards, and the goal's 8,000.
+  # Mostly the stated state alone, which is quicker. With no whole replies here, the model forgets how to copy its plan.
   - name: sight
     kind: sft
     envs: [{name: frozenlake, max_turns: 1}]
     expert_share: 0.0
-    state_only_share: 1.0
-    steps: 1400
+    state_only_share: 0.85
+    steps: 400
     tasks_per_step: 8
-    lr: 1.5e-3
-    beta2: 0.95
+    optimizer: whitened_muon
+    lr: 6e-3
     warmup: 10
+    lr_decay: 0.3
   # True statements around random moves. It teaches the format and the moves' effects, and not how to win.
+  # It keeps AdamW: whitened Muon here makes the move so independent of the plan that RL is slow to start.
   - name: warm_start
     kind: sft
     envs: [{name: frozenlake, max_turns: 1}]
     expert_share: 0.0
-    steps: 200
+    steps: 80
     tasks_per_step: 8
     lr: 1e-3
     beta2: 0.95
     warmup: 5
     lr_decay: 0.8
-  # On boards that one move solves, the reward says most about that move. This stage also wears the statements down.
+  # On boards that one move solves, the reward says most about that move. The KL keeps all four moves in use.
   - name: first_moves
     kind: rl
     envs: [{name: frozenlake, options: {max_solution: 1}, max_turns: 1}]
-    steps: 18
-    tasks_per_step: 6
-    group_size: 4
+    steps: 28
+    tasks_per_step: 8
+    group_size: 3
     optimizer: whitened_muon
     lr: 6e-3
     warmup: 3
-    algorithm: dr_grpo
-  # Hindsight relabelling restores them.
+    lr_decay: 0.3
+    algorithm: {name: dr_grpo, kl_coef: 0.08, kl_estimator: top_k, kl_confident: 0.4}
+  # Hindsight relabelling restores the statements that the last stage made less accurate.
   - name: rl
     kind: rl
-    envs: [{name: frozenlake, options: {max_solution: 3}, max_turns: 1}]
+    envs: [{name: frozenlake, options: {min_solution: 2, max_solution: 3}, max_turns: 1}]
     steps: 32
-    tasks_per_step: 6
+    tasks_per_step: 8
     group_size: 3
     optimizer: whitened_muon
-    lr: 5e-3
+    lr: 4e-3
     warmup: 2
-    lr_decay: 0.8
+    lr_decay: 0.9
     algorithm: {name: dr_grpo, hindsight: 0.3}
 evaluation:
   episodes: 200

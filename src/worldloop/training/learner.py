@@ -189,7 +189,8 @@ class Learner:
                 copy_weights({name: own[name] for name in ours}, {name: self._rows(saved[name]) for name in ours})
                 fitting.add(part)
             else:
-                log.info("the checkpoint has no such %s, so that starts anew", "KL weight" if part == "kl" else part)
+                name = {"kl": "KL weight", "reference": "reference for the KL"}.get(part, part)
+                log.info("the checkpoint has no such %s, so that starts anew", name)
         states = [name for name in saved if name.startswith("optimizer/")]
         if not can_restore(self.stage.optimizer, states):
             log.info("the checkpoint has another optimiser's state, so that starts anew")
