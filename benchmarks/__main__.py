@@ -27,7 +27,6 @@ def commit(checkout: Path = ROOT) -> str | None:
 def record(module: str, arguments: Sequence[str], file: Path) -> int:
     """Adds a line to `file` if the benchmark printed anything, even if it then failed. Returns its exit code."""
     run = {"command": [module, *arguments], "commit": commit(), "date": time.strftime("%Y-%m-%dT%H:%MZ", time.gmtime())}
-    run |= {"machine": machine("cpu")}
     file.parent.mkdir(parents=True, exist_ok=True)
     command, lines, started = [sys.executable, "-u", "-m", module, *arguments], [], time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -39,6 +38,7 @@ def record(module: str, arguments: Sequence[str], file: Path) -> int:
             process.terminate()
     if lines and not {"-h", "--help"} & set(arguments):
         run |= {"seconds": round(time.monotonic() - started), "exit_code": process.returncode, "output": lines}
+        run |= {"machine": machine("cpu")}
         with file.open("a", encoding="utf-8") as saved:
             saved.write(json.dumps(run) + "\n")
         progress(f"saved {file}")

@@ -52,8 +52,8 @@ def figures(returns: Numbers, values: Numbers) -> dict[str, object]:
         raise SystemExit("every episode has the same return, so there is no variance to explain; raise --states")
     possible, found = explained(returns, values)
     draws = np.random.default_rng(0).integers(len(values), size=(1000, len(values)))
-    shares = [np.divide(*explained(returns[draw], values[draw])[::-1]) for draw in draws]
-    interval = np.quantile(shares, [0.025, 0.975]).round(3).tolist()
+    drawn_possible, drawn_found = np.transpose([explained(returns[draw], values[draw]) for draw in draws])
+    interval = np.quantile(drawn_found / drawn_possible, [0.025, 0.975]).round(3).tolist()
     return {"explainable": possible, "explained": found, "share": np.divide(found, possible), "interval": interval}
 
 

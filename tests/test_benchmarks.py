@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.__main__ import commit, record
-from benchmarks.critic import explained
+from benchmarks.critic import explained, figures
 from benchmarks.race import flops, race, workloads
 from benchmarks.race.options import Options
 from benchmarks.race.runner import Runner, make_job
@@ -109,3 +109,16 @@ def test_an_interrupted_benchmark_ends_and_keeps_what_it_had_printed(tmp_path, m
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert json.loads((tmp_path / "endless.jsonl").read_text())["output"] == ["first row"]
+
+
+def test_a_benchmarks_peak_memory_does_not_include_torch_from_the_runner(tmp_path):
+    (tmp_path / "peak.py").write_text("import resource\nprint(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)")
+    program = "import os, pathlib, sys; from benchmarks.__main__ import record; os.chdir(sys.argv[1])\n"
+    program += "record('peak', [], pathlib.Path('peak.jsonl'))"
+    kilobytes = int(subprocess.check_output([sys.executable, "-c", program, tmp_path]))
+    assert kilobytes < 100_000
+
+
+def test_returns_that_are_all_the_same_are_refused():
+    with pytest.raises(SystemExit, match="no variance to explain"):
+        figures(np.zeros((2, 2)), np.array([0.1, 0.2]))

@@ -10,9 +10,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import torch
-import transformers
-
 
 def summarise(steps: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Medians over the steps. Learning is all of a step that is not sampling."""
@@ -37,6 +34,10 @@ def time_cells(side: dict[str, Any]) -> list[str]:
 
 
 def machine(device: str) -> dict[str, Any]:
+    # On Linux a process inherits its parent's peak memory, so one that starts a benchmark must not import these first.
+    import torch
+    import transformers
+
     cpus = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
     return {
