@@ -51,19 +51,19 @@ class LeadLearner(ShardedLearner):
         return self.whole
 
     def values(self, samples: Sequence[Sample]) -> Tensor:
-        return self._on_all(super().values, [(own,) for own in partition(samples, self.ranks.size)])
+        return self._read_on_all(super().values, samples)
 
     def logprobs(self, samples: Sequence[Sample]) -> Tensor:
-        return self._on_all(super().logprobs, [(own,) for own in partition(samples, self.ranks.size)])
+        return self._read_on_all(super().logprobs, samples)
 
     def unscaled_logprobs(self, samples: Sequence[Sample]) -> Tensor:
-        return self._on_all(super().unscaled_logprobs, [(own,) for own in partition(samples, self.ranks.size)])
+        return self._read_on_all(super().unscaled_logprobs, samples)
 
     def reference_logprobs(self, samples: Sequence[Sample]) -> Tensor:
-        return self._on_all(super().reference_logprobs, [(own,) for own in partition(samples, self.ranks.size)])
+        return self._read_on_all(super().reference_logprobs, samples)
 
     def reference_likeliest(self, samples: Sequence[Sample]) -> Tensor:
-        return self._on_all(super().reference_likeliest, [(own,) for own in partition(samples, self.ranks.size)])
+        return self._read_on_all(super().reference_likeliest, samples)
 
     def update(self, batch: Batch, step: int) -> dict[str, float]:
         batches = partition_batch(batch, self.stage.minibatch, self.ranks.size)
@@ -75,6 +75,9 @@ class LeadLearner(ShardedLearner):
 
     def restore(self, folder: Path) -> None:
         self._on_all(super().restore, [(folder.resolve(),)] * self.ranks.size)
+
+    def _read_on_all(self, read: Callable[[Sequence[Sample]], Tensor], samples: Sequence[Sample]) -> Tensor:
+        return self._on_all(read, [(own,) for own in partition(samples, self.ranks.size)])
 
     def _on_all(self, method: Callable[..., Result], arguments: Sequence[tuple[Any, ...]]) -> Result:
         """Calls the method of that name on each rank, with that rank's arguments."""
