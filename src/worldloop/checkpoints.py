@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from worldloop.errors import NEW_RUN, RunError, UsageError
 from worldloop.models.critic import Critic
-from worldloop.models.policy_model import PolicyModel, copy_weights, local
+from worldloop.models.policy_model import PolicyModel, copy_weights, local, sharded_like
 from worldloop.runs.files import atomically, encode, write_checksums
 from worldloop.runs.folder import Progress
 
@@ -67,13 +67,13 @@ def restore_optimizer(
         _, part, name, key = path.split("/")
         if part not in parts:
             continue
-        parameter, value = parts[part][name], rows(saved[path])
+        parameter, value = parts[part][name], saved[path]
         state = optimizer.state[parameter]
         if key.startswith("exp_avg"):  # These are sharded as their weight is.
             state[key] = torch.empty_like(parameter)
-            local(state[key]).copy_(value)
+            local(state[key]).copy_(rows(value))
         else:
-            state[key] = value.item() if value.dtype == torch.int64 else value.to(parameter.device, copy=True)
+            state[key] = value.item() if value.dtype == torch.int64 else sharded_like(parameter, value.clone())
 
 
 def shard_path(path: Path, index: int, count: int) -> Path:

@@ -100,11 +100,9 @@ def test_a_run_resumes_with_its_state_and_a_fork_may_change_the_optimiser(tmp_pa
         )
 
 
-def test_it_warns_without_an_adapter_and_is_refused_on_many_ranks(caplog):
+def test_it_warns_without_an_adapter(caplog):
     dry_run(quick(*MUON[:-1]))
     assert "with no model.lora, whitened_muon is AdamW" in caplog.text
-    with pytest.raises(UsageError, match="cannot be sharded"):
-        dry_run(quick(*MUON, "cluster.learners=2"))
 
 
 @pytest.mark.parametrize("settings", [MUON[:-1], [*MUON, "stages.rl.algorithm.critic_warmup=3"]])

@@ -260,6 +260,20 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def gathered(tensor: Tensor) -> Tensor:
+    """The whole tensor. If it is sharded, every rank must ask for it at once."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def sharded_like(weight: Any, whole: Tensor) -> Tensor:
+    """`whole`, on the weight's device, and split by rows if the weight is."""
+    if not hasattr(weight, "placements") or not whole.ndim:
+        return whole.to(weight.device)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole.to(weight.device), weight.device_mesh, weight.placements, src_data_rank=None)
+
+
 @dataclass
 class TokenBudget:
     """A limit on the tokens in a batch, which halves when the GPU runs out of memory.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from worldloop.lazy import import_extra
+from worldloop.models.policy_model import gathered, sharded_like
 from worldloop.recipes.schema import LoraSettings
 
 SKETCH_RANK = 48
@@ -65,23 +66,27 @@ class WhitenedMuon(torch.optim.AdamW):
             for weight in group["params"]:
                 if weight in self._matrices and weight.grad is not None:
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    if weight.grad.any():  # LoRA's first matrix has no gradient while its second is zero.
-                        self._update(weight, weight.grad, group["lr"])
+                    gradient = gathered(weight.grad)
+                    if gradient.any():  # LoRA's first matrix has no gradient while its second is zero.
+                        self._update(weight, gradient, group["lr"])
                     weight.grad = None  # so that AdamW passes over it
         super().step()
 
     def _update(self, weight: Tensor, gradient: Tensor, lr: float) -> None:
-        state = self.state[weight]
-        if weight.shape[0] > weight.shape[1]:
-            weight, gradient = weight.T, gradient.T
-        width = weight.shape[1]
+        """On many ranks, each works out the whole update, and keeps its own rows of that and of the state."""
+        is_tall = weight.shape[0] > weight.shape[1]
+        gradient = gradient.T if is_tall else gradient
+        width = gradient.shape[1]
+        state = {key: gathered(value) for key, value in self.state[weight].items()}
         if not state:
-            shapes = {"momentum": weight.shape, "sketch": (SKETCH_RANK, width), "trace": ()}
-            state.update({key: weight.new_zeros(shape) for key, shape in shapes.items()})
+            shapes = {"momentum": gradient.shape, "sketch": (SKETCH_RANK, width), "trace": ()}
+            state = {key: gradient.new_zeros(shape) for key, shape in shapes.items()}
         state["sketch"] = sketched(state["sketch"] * _SKETCH_DECAY**0.5, gradient / gradient.norm())
         whiten = whitener(state["sketch"], state["trace"].mul_(_SKETCH_DECAY).add_(1))
         nesterov = gradient.lerp(state["momentum"].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
-        weight.sub_(whiten(orthogonalized(whiten(nesterov))), alpha=lr * _RMS * width**0.5)
+        update = whiten(orthogonalized(whiten(nesterov)))
+        weight.sub_(sharded_like(weight, update.T if is_tall else update), alpha=lr * _RMS * width**0.5)
+        self.state[weight] = {key: sharded_like(weight, value) for key, value in state.items()}
 
 
 def sketched(sketch: Tensor, rows: Tensor) -> Tensor:

@@ -147,7 +147,7 @@ def check_parts(recipe: Recipe, ranks: int = 1) -> None:
         import_extra("bitsandbytes", "bitsandbytes")
     for stage in recipe.stages:
         STAGE_KINDS[stage.kind].check(stage)
-        if stage.optimizer != "adamw" and ranks > 1:
+        if stage.optimizer == "adamw_8bit" and ranks > 1:
             raise UsageError(f"{stage.optimizer} cannot be sharded over ranks, as AdamW's state is; use adamw")
         if stage.optimizer == "whitened_muon" and not recipe.model.lora:
             log.warning("with no model.lora, whitened_muon is AdamW; check the rate of the stage %s", stage.name)

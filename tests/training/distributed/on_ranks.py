@@ -24,7 +24,7 @@ from worldloop import UsageError, train
 from worldloop.episode import Message, Observation, Reply, Tokens
 from worldloop.models.loading import export
 from worldloop.models.logprobs import Sample
-from worldloop.models.policy_model import local
+from worldloop.models.policy_model import gathered, local, sharded_like
 from worldloop.recipes.schema import MemorySettings
 from worldloop.training.batch import make_batch
 from worldloop.training.distributed.fsdp import ShardedLearner, partition_batch
@@ -135,6 +135,31 @@ def compare(folder, ranks, model, settings=None, algorithm=None, second=None, to
     }
 
 
+def muon_gap(folder, ranks):
+    """How far whitened Muon's steps on the ranks are from one process's, with a checkpoint after the second of four."""
+    network = load(folder / "models/llama", device=ranks.kind, dtype="float32", lora={"rank": 17})
+    settings, before = {"algorithm": "dr_grpo", "optimizer": "whitened_muon"}, network.snapshot()
+    sharded = learner(network, made=ShardedLearner(network.clone(), quick(), ranks), **settings)
+    alone, noise = learner(network, **settings), torch.Generator().manual_seed(0)
+    (saved := folder / "muon").mkdir(exist_ok=True)
+    for step in range(4):
+        for name, weight in network.trainable().items():
+            weight.grad = torch.randn(weight.shape, generator=noise).to(weight.device)
+            shard = sharded.policy.trainable()[name]
+            shard.grad = sharded_like(shard, weight.grad)
+        alone.optimizer.step(), sharded.optimizer.step()
+        if step == 1:
+            sharded.save(saved)
+            torch.distributed.barrier()
+            sharded.optimizer.state.clear()
+            sharded.restore(saved)
+    found, expected = (
+        torch.cat([(gathered(weight) - before[name]).flatten() for name, weight in one.policy.trainable().items()])
+        for one in (sharded, alone)
+    )
+    return ((found - expected).norm() / expected.norm()).item()
+
+
 @contextmanager
 def peak_memory():
     """Gives a list that ends up with the most that the process has allocated meanwhile. Mapped files are left out."""
@@ -177,6 +202,7 @@ def main(folder, kind):
         held = [share_held(folder, ranks, "deep", lora) for lora in (True, False)]
         (folder / f"held {ranks.rank}.json").write_text(json.dumps(held))
     results = {name: compare(folder, ranks, **case) for name, case in CASES.items()}
+    results["whitened Muon"] = muon_gap(folder, ranks)
     if not ranks.rank:
         (folder / "gradients.json").write_text(json.dumps(results))
     if size > 1 and kind == "cpu":

@@ -58,6 +58,10 @@ def test_two_ranks_give_the_gradient_of_one_process(folder, case, record_propert
     assert found["held"] == 1 if case == "a copy on each rank" else 0.5 <= found["held"] < 0.6
 
 
+def test_whitened_muon_takes_the_steps_of_one_process_and_resumes(folder):
+    assert json.loads((folder / "gradients.json").read_text())["whitened Muon"] < 1e-3
+
+
 def test_no_rank_ever_holds_the_whole_model(folder, record_property):
     held = [json.loads((folder / f"held {rank}.json").read_text()) for rank in range(2)]
     record_property("share_of_the_model", held)
