@@ -8,8 +8,9 @@ import torch
 
 from tests.games import as_episodes, converse, credit, gradient, learner, sampler
 from tests.quick_runs import final_weights, quick
-from worldloop import UsageError, train
+from worldloop import UsageError, load_recipe, train
 from worldloop.algorithms.losses import top_k_kl
+from worldloop.algorithms.presets import PRESETS
 from worldloop.models.logprobs import micro_batches
 
 TOP_K = {"name": "grpo", "average": "token", "kl": 0.1, "kl_estimator": "top_k"}
@@ -78,11 +79,17 @@ def test_a_run_resumes_with_the_same_weights(tmp_path):
 @pytest.mark.parametrize(
     ("algorithm", "mend"),
     [
-        ("{kl_coef: 0.1, kl_estimator: top_k}", "set kl_in=loss"),
+        ("{kl_coef: 0.1, kl_in: reward, kl_estimator: top_k}", "set kl_in=loss"),
         ("{kl_coef: 0.1, kl_in: loss, kl_confident: 1}", "needs kl_estimator=top_k"),
-        ("{kl_in: loss, kl_estimator: top_k, kl_confident: 1}", "a kl_coef above 0"),
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused(algorithm, mend):
     with pytest.raises(UsageError, match=mend):
         quick(f"stages.rl.algorithm={algorithm}")
+
+
+def test_a_recipe_with_this_kl_takes_any_preset_or_no_kl():
+    for preset in [name for name in PRESETS if PRESETS[name].parts["advantage"] != "none"]:
+        stage = load_recipe("frozenlake-smolvlm", [f"stages.first_moves.algorithm.name={preset}"]).stages[2]
+        assert (stage.algorithm.kl, stage.algorithm.kl_in) == (0.08, "loss")
+    assert not load_recipe("frozenlake-smolvlm", ["stages.first_moves.algorithm.kl_coef=0"]).stages[2].algorithm.kl

@@ -111,6 +111,8 @@ class AlgorithmSettings(Named):
         parts = dict(PRESETS[name].parts)
         for key in data:
             respell(parts, key)
+        if data.get("kl_estimator") == "top_k":
+            parts["kl_in"] = "loss"
         return parts | data | ({"filter": "spread"} if data.get("filter") == "nonzero_std" else {})
 
     @model_validator(mode="after")
@@ -126,10 +128,8 @@ class AlgorithmSettings(Named):
             raise ValueError("kl_target adapts kl_coef, which is 0; give kl_coef a value to start from")
         if self.kl and self.kl_estimator == "top_k" and self.kl_in != "loss":
             raise ValueError("the top_k KL is a term of the loss; set kl_in=loss, or kl_estimator=sampled")
-        if self.kl_confident and not (self.kl and self.kl_estimator == "top_k"):
-            raise ValueError(
-                "kl_confident needs kl_estimator=top_k and a kl_coef above 0; set those, or set it to null"
-            )
+        if self.kl and self.kl_confident and self.kl_estimator != "top_k":
+            raise ValueError("kl_confident needs kl_estimator=top_k; set that, or set kl_confident to null")
         if self.critic_warmup and not self.has_critic:
             raise ValueError(f"the estimator {self.advantage} has no critic to warm up; set critic_warmup=0")
         if (self.lam_length or self.lam_critic is not None) and self.advantage in {*ESTIMATORS} - {"masked_gae"}:
