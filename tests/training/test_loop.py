@@ -198,3 +198,10 @@ def test_a_model_that_has_learned_only_states_counts_as_untrained(tmp_path, untr
     stages = f"stages=[{', '.join(stages)}, {{kind: rl, steps: 1, tasks: 2, lr: 1e-3}}]"
     recipe = quick(stages, "agent={strategy: world_modeling, max_tokens: 4}", f"evaluation.untrained={untrained}")
     assert [row["step"] for row in train(recipe, tmp_path)["tests"] if row["kind"] == "test"] == tested
+
+
+def test_a_stage_can_skip_its_test_unless_the_gain_is_measured_there(tmp_path):
+    kinds = [("sft", "false"), ("sft", "false"), ("rl", "true"), ("rl", "false"), ("rl", "false")]
+    stages = [f"{{name: s{i}, kind: {k}, steps: 1, tasks: 2, lr: 1e-3, test: {t}}}" for i, (k, t) in enumerate(kinds)]
+    summary = train(quick(f"stages=[{', '.join(stages)}]", "evaluation.untrained=true"), tmp_path)
+    assert [row["step"] for row in summary["tests"] if row["kind"] == "test"] == [0, 2, 3, 5]

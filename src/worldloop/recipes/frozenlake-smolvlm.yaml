@@ -38,6 +38,7 @@ stages:
     lr: 6e-3
     warmup: 10
     lr_decay: 0.3
+    test: false
   # True statements around random moves. It teaches the format and the moves' effects, and not how to win.
   # It keeps AdamW: whitened Muon here makes the move so independent of the plan that RL is slow to start.
   - name: warm_start
@@ -62,6 +63,7 @@ stages:
     warmup: 3
     lr_decay: 0.3
     algorithm: {name: dr_grpo, kl_coef: 0.08, kl_estimator: top_k, kl_confident: 0.4}
+    test: false
   # Hindsight relabelling restores the statements that the last stage made less accurate.
   - name: rl
     kind: rl

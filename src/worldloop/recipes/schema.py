@@ -244,7 +244,7 @@ class Stage(Section):
     lr_schedule: Literal["linear", "cosine"] = "linear"
     """The shape of that decay."""
     optimizer: Literal["adamw", "adamw_8bit", "whitened_muon"] = "adamw"
-    """`adamw_8bit` has a quarter of the state, and [`whitened_muon`](models.md#whitened-muon) is for LoRA. One rank."""
+    """`adamw_8bit` has a quarter of the state, on one rank. [`whitened_muon`](models.md#whitened-muon) is for LoRA."""
     beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
     """AdamW's decay of its second moment."""
     weight_decay: Weight = 0.0
@@ -265,6 +265,8 @@ class Stage(Section):
     """`rl` only. By default, `bi_level_ppo`."""
     loss: str | None = None
     """[Your own loss](extending.md#a-loss) as `file.py:function`, in place of the clipped surrogate or the NLL."""
+    test: bool = True
+    """Play the test tasks after this stage. The last stage, and the one before RL, always do."""
 
     @model_validator(mode="before")
     @classmethod

@@ -42,8 +42,10 @@ class Evaluator:
         settings, headline = recipe.evaluation, step in (baseline_step(recipe), stage_ends(recipe)[-1])
         if step == stage_ends(recipe)[-1]:
             await self._score_controls()
-        taken = [stage for stage, end in zip(recipe.stages, stage_ends(recipe), strict=True) if end <= step]
-        if headline or settings.untrained or any(stage.steps and stage.state_only_share < 1 for stage in taken):
+        ends = zip(recipe.stages, stage_ends(recipe), strict=True)
+        taken = [stage for stage, end in ends if stage.steps and end <= step]
+        can_reply = settings.untrained or any(stage.state_only_share < 1 for stage in taken)
+        if headline or (can_reply and (not taken or taken[-1].test)):
             await self._score("test", mix, "test", settings.temperature, self.task_mix.chats)
         if headline and settings.greedy:
             await self._score("test_greedy", mix, "test", 0.0)
