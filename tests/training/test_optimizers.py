@@ -5,7 +5,7 @@ import torch
 
 from tests.games import as_episodes, converse, credit, learner, sampler
 from tests.quick_runs import LOTTERY, quick
-from worldloop import UsageError, train
+from worldloop import train
 from worldloop.checkpoints import load_tensors
 from worldloop.runs.folder import RunFolder
 from worldloop.training.optimizers import SKETCH_RANK, WhitenedMuon, orthogonalized, sketched, whitener
