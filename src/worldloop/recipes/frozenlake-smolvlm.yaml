@@ -1,4 +1,4 @@
-# SmolVLM-256M with LoRA on FrozenLake, in hours on a CPU. It downloads 0.5 GB. docs/results.md has its one trial.
+# SmolVLM-256M with LoRA on FrozenLake, in two hours on a CPU with bfloat16. It downloads 0.5 GB.
 seed: 0
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
