@@ -1,8 +1,10 @@
 import json
 
+from tests.quick_runs import quick
 from worldloop import load_recipe
 from worldloop.recipes.loading import dump_recipe
 from worldloop.recipes.schema import EnvSettings
+from worldloop.training.preflight import dry_run
 
 BASE = "envs=[{name: frozenlake, workers: 4, timeout: 9, max_turns: 2, options: {tile: 8}}]"
 
@@ -39,3 +41,9 @@ def test_the_demo_trains_on_whatever_environments_and_options_it_is_given():
     assert trained_on("envs=[sokoban]") == {"sokoban": {}}
     mixed = trained_on("envs=[sokoban, {name: frozenlake, options: {ice: 0.9}}]")
     assert mixed == {"sokoban": {}, "frozenlake": {"ice": 0.9, "min_solution": 2}}
+
+
+def test_defaults_for_a_misspelt_environment_get_a_warning_and_those_for_an_absent_one_do_not(caplog):
+    dry_run(quick("stages.rl.env_defaults={frozenlkae: {ice: 0.6}, navigation: {size: 32}}"))
+    (warning,) = (message for message in caplog.messages if "env_defaults" in message)
+    assert '"frozenlkae"' in warning and 'did you mean "frozenlake"' in warning

@@ -19,7 +19,9 @@ from worldloop.rollout.agent import Agent
 from worldloop.rollout.play import play
 from worldloop.runs.folder import RunFolder
 from worldloop.training.hindsight import are_choices, corrections_of
+from worldloop.training.preflight import dry_run
 
+NO_STATEMENTS = "rewards={state: 0, prediction: 0}"
 WRONG = "<think><observation>goal: above</observation><reasoning>Go.</reasoning><prediction>x</prediction></think>"
 
 
@@ -106,6 +108,19 @@ def test_a_run_learns_from_corrections_and_says_when_there_can_be_none(tmp_path,
     ] > 0 and "hindsight" not in caplog.text
     train(quick(*LOTTERY, *settings), tmp_path / "lottery")
     assert "hindsight did nothing" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "warns"),
+    [
+        (LOTTERY, True),
+        (["agent.strategy=no_think", NO_STATEMENTS], True),
+        (["agent.strategy=free_think", NO_STATEMENTS], False),
+    ],
+)
+def test_a_dry_run_says_where_there_can_be_none(settings, warns, caplog):
+    dry_run(quick(*settings, "stages.rl.algorithm.hindsight=1"))
+    assert ("hindsight will do nothing" in caplog.text) == warns
 
 
 def test_replay_is_refused():

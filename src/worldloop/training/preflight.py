@@ -9,11 +9,11 @@ from typing import Any
 
 from worldloop.algorithms.losses import custom_loss
 from worldloop.concurrency import run_blocking
-from worldloop.envs.loading import env_class
+from worldloop.envs.loading import BUILT_IN, env_class
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Tasks, draw
 from worldloop.episode import Ending, Episode, Reply, State, Turn
-from worldloop.errors import UsageError
+from worldloop.errors import UsageError, suggest
 from worldloop.evaluation.held_out import check_rows
 from worldloop.lazy import import_extra
 from worldloop.models.loading import device_kind, load_on_meta
@@ -159,6 +159,9 @@ def check_parts(recipe: Recipe, ranks: int = 1) -> None:
 async def open_checked_tasks(recipe: Recipe, pool: EnvPool) -> TaskMix:
     """Opens the environments, and refuses a recipe that asks one for something that it does not have."""
     task_mix, agent = await open_task_mix(recipe, pool), Agent.from_settings(recipe.agent)
+    known = sorted({*BUILT_IN, *(env.name for env in recipe.envs)})
+    for name in (name for stage in recipe.stages for name in stage.env_defaults if name not in known):
+        log.warning('env_defaults has options for "%s", which is no environment here; %s', name, suggest(name, known))
     for tasks in task_mix.trained:
         stages = [stage for stage, own in zip(recipe.stages, task_mix.by_stage, strict=True) if tasks in own]
         await _check_fit(recipe, stages, agent, tasks, pool)
@@ -219,6 +222,9 @@ async def _check_fit(recipe: Recipe, stages: Sequence[Stage], agent: Agent, task
         agent.instructions(handle, state)
         if not tasks.holds_chats:  # The recipe's rewards are for its other environments.
             _check_rewards(recipe.rewards, label, state, handle.env.shaped)
+        has_plan = {"think", "reasoning"} & {*agent.strategy.fields} and not (agent.calls_tools or handle.env.strategy)
+        if any(stage.algorithm and stage.algorithm.hindsight for stage in stages) and (state is None or not has_plan):
+            log.warning("hindsight will do nothing in %s; it needs state() and a strategy that thinks in tags", label)
         if state is None and shares and agent.makes_statements:
             raise UsageError(
                 f"an sft stage writes true statements for {recipe.agent.strategy}, and {label} has no state(); "
