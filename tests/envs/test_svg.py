@@ -13,6 +13,7 @@ from PIL import Image
 from tests.games import Says, run_episodes, spec
 from worldloop import UsageError, evaluate
 from worldloop.envs.svg.drawing import Refused, SvgRenderer
+from worldloop.envs.svg.env import pixel_similarity
 from worldloop.envs.svg.icons import icon
 from worldloop.models.image_similarity import DreamSim
 from worldloop.rollout.checks import check_env
@@ -207,3 +208,9 @@ def test_a_dataset_keeps_its_own_splits(tmp_path, monkeypatch):
 def test_a_mistake_names_its_cause(options, cause):
     with pytest.raises(UsageError, match=cause):
         evaluate("svg", "expert", options=options, episodes=1)
+
+
+def test_pixels_scores_the_mean_difference_of_the_colours():
+    blank, half = (drawing.image for drawing in draw(BLANK, HALF))
+    assert pixel_similarity(half, half) == 1
+    assert pixel_similarity(half, blank) == pytest.approx(1 - 1 / 2 * 2 / 3)  # Red lacks two of white's three channels.

@@ -4,9 +4,10 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageChops, ImageStat
 
 from worldloop.envs.base import Env, Maker
 from worldloop.envs.options import read_options, require, require_choice, require_kind
@@ -20,7 +21,11 @@ from worldloop.text import prompt
 Scorer = Callable[[Image.Image, Image.Image], float]
 """From the target and a drawing to their similarity, from 0 to 1."""
 
-SCORERS = {"dino": "worldloop.models.image_similarity:Dino", "dreamsim": "worldloop.models.image_similarity:DreamSim"}
+SCORERS = {
+    "dino": "worldloop.models.image_similarity:Dino",
+    "dreamsim": "worldloop.models.image_similarity:DreamSim",
+    "pixels": "worldloop.envs.svg.env:pixel_similarity",
+}
 _RANDOM_CHOICES = 8
 
 
@@ -111,6 +116,11 @@ class Svg(Env):
     def _parts(self) -> list[str]:
         """The scorers whose own scores are worth showing."""
         return list(self.scorers) if len(self.scorers) > 1 else []
+
+
+def pixel_similarity(target: Image.Image, drawing: Image.Image) -> float:
+    """1 less the mean absolute difference of the colours, on a scale of 0 to 1."""
+    return 1 - fmean(ImageStat.Stat(ImageChops.difference(target, drawing)).mean) / 255
 
 
 def _scorer(name: str) -> Scorer:
