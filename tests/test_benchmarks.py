@@ -14,8 +14,12 @@ from benchmarks.critic import explained, figures
 from benchmarks.race import flops, race, workloads
 from benchmarks.race.options import Options
 from benchmarks.race.runner import Runner, make_job
+from benchmarks.suite.learned import line
+from tests.quick_runs import quick
+from worldloop import train
 from worldloop.episode import Tokens
 from worldloop.models.logprobs import Sample
+from worldloop.runs.folder import RunFolder
 
 
 def test_worldloops_side_does_the_stated_work_on_fresh_tasks(tmp_path):
@@ -122,3 +126,16 @@ def test_a_benchmarks_peak_memory_does_not_include_torch_from_the_runner(tmp_pat
 def test_returns_that_are_all_the_same_are_refused():
     with pytest.raises(SystemExit, match="no variance to explain"):
         figures(np.zeros((2, 2)), np.array([0.1, 0.2]))
+
+
+def test_a_tasks_line_has_the_scores_before_rl_and_after_it_with_the_controls(tmp_path):
+    drawing = "envs=[{name: svg, options: {size: 32, scorers: {pixels: 1}}}]"
+    settings = ["agent.strategy=no_think", "rewards={state: 0, prediction: 0}", "stages.rl.steps=1", "seed=4"]
+    summary = train(quick(drawing, *settings), tmp_path)
+    for row, value in zip(summary["tests"], (0.1, 0.2, 0.3, 0.4), strict=True):  # An untrained model draws nothing.
+        row |= {"score": value, "score_interval": (0, 1)}
+    (tmp_path / "summary.json").write_text(json.dumps(json.loads((tmp_path / "summary.json").read_text()) | summary))
+    constant = summary["controls"]["constant"]["score"]
+    assert constant > 0.5 and line("svg", RunFolder(tmp_path)) == (
+        f"| svg | 4 | 0.100 (0.000 to 1.000) | 0.200 | 0.300 (0.000 to 1.000) | 0.400 | 0.000 | {constant:.3f} |"
+    )
