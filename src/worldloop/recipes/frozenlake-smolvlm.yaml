@@ -30,7 +30,7 @@ stages:
   - name: sight
     kind: sft
     envs: [{name: frozenlake, max_turns: 1}]
-    expert_share: 0.0
+    expert_share: 0.1
     state_only_share: 0.85
     steps: 400
     tasks_per_step: 8
@@ -39,12 +39,12 @@ stages:
     warmup: 10
     lr_decay: 0.3
     test: false
-  # True statements around random moves. It teaches the format and the moves' effects, and not how to win.
+  # True statements around moves that are random in nine turns of ten. With no expert at all, RL can be slow to start.
   # It keeps AdamW: whitened Muon here makes the move so independent of the plan that RL is slow to start.
   - name: warm_start
     kind: sft
     envs: [{name: frozenlake, max_turns: 1}]
-    expert_share: 0.0
+    expert_share: 0.1
     steps: 80
     tasks_per_step: 8
     lr: 1e-3
