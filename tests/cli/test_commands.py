@@ -63,15 +63,8 @@ def test_list_names_everything_and_prints_a_recipe(cli):
         *("frozenlake-nano", "frozenlake-smolvlm", "many-machines", "mcp-nano", "mcp-sim", "mcp-warm-up"),
         *("miniwob-nano", "motion-nano", "motion-smolvlm", "navigation-nano", "one-gpu", "shapes-nano"),
         *("sokoban-nano", "starter", "study", "svg-nano", "vagen-base", "vagen-frozenlake", "vagen-full"),
-        *(
-            "vagen-manipulation",
-            "vagen-navigation",
-            "vagen-sokoban",
-            "vagen-svg",
-            "wm-desktop",
-            "wm-mcp",
-            "wm-terminal",
-        ),
+        *("vagen-manipulation", "vagen-navigation", "vagen-sokoban", "vagen-svg"),
+        *("wm-desktop", "wm-mcp", "wm-terminal"),
     ]
     assert list(listed["environments"]) == [
         *("frozenlake", "sokoban", "navigation", "manipulation", "svg"),

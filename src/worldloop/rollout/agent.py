@@ -104,6 +104,11 @@ class Agent:
     def calls_tools(self) -> bool:
         return isinstance(self.strategy, ToolCallStrategy)
 
+    def can_relabel(self, handle: EnvHandle, state: State | None) -> bool:
+        """Whether a turn that begins in this state can be written down with true statements around its plan."""
+        has_plan = any(field in self.strategy.fields for field in ("think", "reasoning"))
+        return state is not None and has_plan and not (self.calls_tools or handle.env.strategy)
+
     def tools(self, episode: Episode) -> Tools:
         return episode.tools if self.calls_tools else ()
 

@@ -177,7 +177,7 @@ class _EpisodeRunner:
                 self.actor, request, handle.actions_per_turn, env.separator, bool(env.lenient)
             )
             to_play, record = one_by_one([agent.to_screen(one, screen) for one in actions]), None
-            if agent.relabels and before is not None and not (agent.calls_tools or env.strategy):
+            if agent.relabels and agent.can_relabel(handle, before):
                 to_play = (record := Demonstration(Scripted(0.0), agent, handle, seed, screen)).following(actions)
             outcome = await act(handle, self.observation, to_play)
             after = await _state_after(handle, before)

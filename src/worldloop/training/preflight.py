@@ -222,8 +222,8 @@ async def _check_fit(recipe: Recipe, stages: Sequence[Stage], agent: Agent, task
         agent.instructions(handle, state)
         if not tasks.holds_chats:  # The recipe's rewards are for its other environments.
             _check_rewards(recipe.rewards, label, state, handle.env.shaped)
-        has_plan = {"think", "reasoning"} & {*agent.strategy.fields} and not (agent.calls_tools or handle.env.strategy)
-        if any(stage.algorithm and stage.algorithm.hindsight for stage in stages) and (state is None or not has_plan):
+        relabels = any(stage.algorithm and stage.algorithm.hindsight for stage in stages)
+        if relabels and not agent.can_relabel(handle, state):
             log.warning("hindsight will do nothing in %s; it needs state() and a strategy that thinks in tags", label)
         if state is None and shares and agent.makes_statements:
             raise UsageError(
