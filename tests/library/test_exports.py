@@ -1,5 +1,6 @@
 import inspect
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -84,6 +85,17 @@ def test_a_run_with_no_agent_file_has_its_environments_opened(run, tmp_path):
     shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns(NAME))
     worldloop.export(tmp_path / "run", tmp_path / "agent")
     assert (tmp_path / "agent" / NAME).read_text() == (run / NAME).read_text()
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o077, 0o600)])
+def test_exported_weights_can_be_read_by_whoever_the_umask_allows(run, tmp_path, umask, mode):
+    before = os.umask(umask)
+    try:
+        worldloop.export(run, tmp_path / "agent")
+    finally:
+        os.umask(before)
+    modes = {file.name: file.stat().st_mode & 0o777 for file in (tmp_path / "agent").iterdir()}
+    assert "model.safetensors" in modes and set(modes.values()) == {mode}
 
 
 def test_the_best_checkpoint_of_an_unfinished_run_is_exported_with_its_scores(run, tmp_path):

@@ -14,6 +14,8 @@ from worldloop.lazy import import_extra
 from worldloop.recipes.schema import LoraSettings
 
 log = logging.getLogger(__name__)
+# peft imports bitsandbytes, which then warns that it lacks a CPU kernel. `keep_trainable` turns that kernel off anyway.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 FOUR_BIT_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)
 """For each weight: its 4 bits, an 8-bit scale for a block of 64, and a float32 scale for 256 of those."""

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,8 @@ def atomically(path: Path) -> Iterator[Path]:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield partial
+            if partial.is_dir():
+                _give_weights_the_usual_mode(partial)
             for written in (*partial.rglob("*"), partial) if partial.is_dir() else (partial,):
                 _sync(written)
             if partial.is_dir():
@@ -58,6 +60,14 @@ def atomically(path: Path) -> Iterator[Path]:
             _sync(path.parent)
     finally:
         delete(partial)
+
+
+def _give_weights_the_usual_mode(folder: Path) -> None:
+    """safetensors writes for the owner alone, whatever the umask is, so that no server of another user could read."""
+    for file in folder.rglob("*.safetensors"):
+        if file.stat().st_nlink == 1:  # A hard link is another run's file too.
+            with suppress(PermissionError):  # Some network disks have no modes.
+                file.chmod(folder.stat().st_mode & 0o666)
 
 
 def write_text(path: Path, text: str) -> None:
