@@ -69,6 +69,15 @@ def test_a_branched_run_is_the_run_that_train_makes(swept, recipe, tmp_path):
     assert branched.recipe() == alone.recipe() and branched.checkpoints() == alone.checkpoints()
 
 
+def test_a_later_stages_options_shape_the_shared_model_as_they_do_that_of_a_run_alone(tmp_path):
+    recipe = quick(SMALL[0], "stages.rl.env_defaults={frozenlake: {ice: 0.4}}")
+    (path := tmp_path / "holes.yaml").write_text(dump_recipe(recipe))
+    sweep(path, [], tmp_path / "sweep", seeds=1)
+    train(recipe, tmp_path / "alone")
+    (branched,) = (tmp_path / "sweep/arms").glob("*/seed-0")
+    assert final_weights(branched) == final_weights(tmp_path / "alone")
+
+
 def test_a_later_sweep_adds_only_what_is_new(swept, recipe, tmp_path):
     out, steps = shutil.copytree(swept[0], tmp_path / "sweep"), Steps()
     grid = ["stages.rl.algorithm.name=ppo", "rewards.format=0", "stages.rl.lr=1e-3,2e-3"]

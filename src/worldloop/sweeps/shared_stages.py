@@ -37,7 +37,10 @@ def early_part(recipe: Recipe) -> Recipe | None:
         return None
     early, late = recipe.stages[: taken[-2] + 1], recipe.stages[taken[-2] + 1 :]
     # Later stages' kinds say where RL starts, and their environments shape nano's vocabulary.
-    blanks = [Stage(kind=one.kind, name=one.name, envs=one.envs, steps=0, lr=1, group_size=2) for one in late]
+    blanks = [
+        Stage(kind=one.kind, name=one.name, envs=one.envs, env_defaults=one.env_defaults, steps=0, lr=1, group_size=2)
+        for one in late
+    ]
     pays_later = all(one.kind != "rl" for one in early) and any(one.kind == "rl" for one in late)
     rewards = RewardSettings(judge=recipe.rewards.judge) if pays_later else recipe.rewards
     return recipe.model_copy(update={"stages": [*early, *blanks], "rewards": rewards})
