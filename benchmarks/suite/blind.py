@@ -1,4 +1,4 @@
-"""Scores policies that ignore FrozenLake's holes and Sokoban's dead ends, on the usual and the harder settings.
+"""Scores policies that ignore FrozenLake's holes, Sokoban's dead ends, and all that navigation shows.
 
 python -m benchmarks suite.blind
 """
@@ -8,11 +8,15 @@ import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
+from random import Random
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from worldloop.envs import FrozenLake, Sokoban
 from worldloop.envs.grid import MOVES, GridGame, neighbour, shortest_path
+from worldloop.envs.navigation import Navigation
 from worldloop.envs.sokoban import Position
 from worldloop.reasoning.states.grid import Cell
 
@@ -20,6 +24,7 @@ HARD_LAKE = {"size": 5, "ice": 0.55, "min_solution": 6, "max_solution": 9}
 HARD_ROOM = {"boxes": 3, "min_solution": 14, "max_solution": 15}  # with 5 turns
 MOST_MOVES = GridGame.max_turns * GridGame.actions_per_turn
 Lakes = dict[tuple[Cell, Cell], list[set[Cell]]]  # for each start and goal, the holes of each lake
+DIRECTIONS = ("ahead", "left", "back", "right")  # in quarter turns to the left
 
 
 def distance(one: Cell, other: Cell) -> int:
@@ -87,12 +92,50 @@ def blind_to_dead_ends(options: Mapping[str, Any], count: int) -> tuple[float, f
     return min(scores), max(scores)
 
 
+def room_graph(seeds: range) -> tuple[np.ndarray, np.ndarray]:
+    """The free cells of all these rooms, by number: [rooms] starts, and [directions, cells] where each move leads.
+
+    Cell 0 stands for every cell that wins.
+    """
+    game, starts, moves = Navigation(size=16), [], [[0] * len(DIRECTIONS)]
+    for seed in seeds:
+        game.reset(seed)
+        cells = [cell for cell, steps in game.steps.items() if steps]
+        numbers = dict.fromkeys(game.steps, 0) | {cell: len(moves) + place for place, cell in enumerate(cells)}
+        starts.append(numbers[game.pose.cell])
+        for pose in (game.pose._replace(cell=cell) for cell in cells):
+            moves.append([numbers.get(pose.beside(way), numbers[pose.cell]) for way in range(len(DIRECTIONS))])
+    return np.array(starts), np.array(moves).T
+
+
+def route_wins(route: Sequence[int], cells: np.ndarray, moves: np.ndarray) -> float:
+    for way in route:
+        cells = moves[way, cells]
+    return float(np.mean(cells == 0))
+
+
+def blind_route(count: int, tries: int = 20_000) -> tuple[float, float, list[str]]:
+    """One list of moves for all rooms, found by hill climbing: its score on other rooms and on its own, and itself."""
+    own, other, random = room_graph(range(count)), room_graph(range(count, 2 * count)), Random(0)
+    route, best = [0] * (Navigation.max_turns * Navigation.actions_per_turn), 0.0
+    for _ in range(tries):
+        changed = route.copy()
+        del changed[random.randrange(len(route))]
+        changed.insert(random.randrange(len(route)), random.randrange(len(DIRECTIONS)))
+        if (score := route_wins(changed, *own)) >= best:
+            route, best = changed, score
+    return route_wins(route, *other), best, [DIRECTIONS[way] for way in route]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lakes", type=int, default=20_000)
     parser.add_argument("--rooms", type=int, default=300)
+    parser.add_argument("--walks", type=int, default=2000, help="navigation's rooms")
     given = parser.parse_args()
     games = [(blind_to_holes, HARD_LAKE, given.lakes), (blind_to_dead_ends, HARD_ROOM, given.rooms)]
     for measure, harder, count in games:
         for options in ({}, harder):
             print(measure.__name__, options, "{:.3f} to {:.3f}".format(*measure(options, count)), flush=True)
+    on_others, on_own, route = blind_route(given.walks)
+    print(f"blind_route {on_others:.3f} to {on_own:.3f}:", *route)

@@ -7,6 +7,7 @@ from random import Random
 import numpy as np
 import pytest
 
+from benchmarks.suite.blind import DIRECTIONS, room_graph, route_wins
 from tests.games import run_episodes, spec
 from worldloop import UsageError
 from worldloop.envs import camera
@@ -116,6 +117,18 @@ def test_the_expert_arrives_and_a_random_walk_seldom_does():
     game = spec("navigation", size=16)
     solved = {name: sum(e.success for e in run_episodes(player, game, range(20))) for name, player in SCRIPTED.items()}
     assert solved["expert"] == 20 and solved["random"] < 6
+
+
+def test_the_benchmarks_blind_route_wins_the_rooms_that_it_wins_in_the_game():
+    route, game = [0] * 4 + [1] * 5 + [2] + [0] * 5 + [3] * 10, Navigation(size=16)
+
+    def wins(seed):
+        game.reset(seed)
+        return any(game.step(f"move_{DIRECTIONS[way]}").success for way in route)
+
+    won = [wins(seed) for seed in range(12)]
+    assert [route_wins(route, *room_graph(range(seed, seed + 1))) for seed in range(12)] == won
+    assert 0 < route_wins(route, *room_graph(range(12))) == sum(won) / 12 < 1
 
 
 def test_another_process_draws_the_same_tasks_and_can_still_import_triton():
