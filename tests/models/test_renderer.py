@@ -124,3 +124,11 @@ def test_template_arguments_reach_every_turn_and_a_misspelt_one_is_named(tiny_fo
 def test_nano_learns_no_phrase_that_would_hide_a_long_question():
     question = " ".join(["word"] * 500)
     assert len(nano_tokenizer([question] * 3).encode(question)) >= 500
+
+
+def test_with_split_numbers_nano_writes_a_number_as_the_same_tokens_after_any_punctuation():
+    texts = ["Objects: (15, -4, 20)", "pick(15,-4,20)"]
+    plain, split = nano_tokenizer(texts * 2), nano_tokenizer(texts * 2, split_numbers=True)
+    assert "(1" in plain.tokenize(texts[1])
+    for text in texts:
+        assert [piece for piece in split.tokenize(text) if set(piece) & set("-0123456789")] == list("15-420")

@@ -38,9 +38,9 @@ _LEAD = r"[\s,;:.()]*"
 _JSON = r'"?[\]}]*(?:, )?[\[{]*"[a-z_]+": ["\[]?|(?<=")[a-z]+(?:_[a-z]+)+|"[\]}]+|\]?\}+'
 # What leads a long number stands apart, so that an id is the same tokens wherever it is.
 _BEFORE_ID = r"[\s,;:.()]+(?=\d{3})"
+_BEFORE_NUMBER = r"[\s,;:.()]+(?=-?\d)"
 _MARKUP = r"\.?\n?\*\*[A-Za-z ]+:\*\*(?:\n```[a-z]*)?\s?|\n```|### "  # a world model's labels and fences
 _WORDS = rf"{_LEAD}(?:[A-Za-z][a-z]+(?: [A-Za-z][a-z]*)*|[^\s,;:.()<])|{_LEAD}"
-_PHRASE = rf"(?:</?[a-z_]+>)+|{_MARKUP}|{_JSON}|{_BEFORE_ID}|{_WORDS}"
 _MOST_PIECES = 768
 _LONGEST_PIECE = 200  # characters
 _HEAD_SIZE = 32
@@ -86,12 +86,13 @@ def plant_induction_heads(decoder: Any, output: Any) -> None:
             attention.o_proj.weight[slots[0], head] = 0.5 * identity
 
 
-def nano_tokenizer(corpus: Iterable[str]) -> Any:
+def nano_tokenizer(corpus: Iterable[str], split_numbers: bool = False) -> Any:
     """Bytes, plus the corpus's most common phrases and words, so that replies are short and any text encodes."""
+    phrase = rf"(?:</?[a-z_]+>)+|{_MARKUP}|{_JSON}|{_BEFORE_NUMBER if split_numbers else _BEFORE_ID}|{_WORDS}"
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     counts: Counter[str] = Counter()
     for text, count in Counter(corpus).items():
-        for piece in re.findall(_PHRASE, text) + re.findall(r" ?[A-Za-z]+|</?[a-z_]+>", text):
+        for piece in re.findall(phrase, text) + re.findall(r" ?[A-Za-z]+|</?[a-z_]+>", text):
             counts[piece] += count
     common = [
         to_bytes.pre_tokenize_str(piece)[0][0]
@@ -101,7 +102,7 @@ def nano_tokenizer(corpus: Iterable[str]) -> Any:
     pieces = dict.fromkeys([*sorted(pre_tokenizers.ByteLevel.alphabet()), *sorted(common)])
     # With equal scores, the unigram model takes the fewest pieces.
     tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces]))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_PHRASE), "isolated"), to_bytes])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(phrase), "isolated"), to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(_SPECIAL_TOKENS)
     end = _SPECIAL_TOKENS[0]
@@ -111,7 +112,7 @@ def nano_tokenizer(corpus: Iterable[str]) -> Any:
 def build_nano(folder: Path, corpus: Sequence[Observation], settings: NanoSettings, seed: int) -> None:
     """Saves an untrained model, which then loads as any other does. `corpus` shapes its tokenizer and processor."""
     transformers.logging.disable_progress_bar()
-    tokenizer = nano_tokenizer(sample.text for sample in corpus)
+    tokenizer = nano_tokenizer((sample.text for sample in corpus), settings.split_numbers)
     media = [one for sample in corpus for one in sample.media]
     build = _omni if any(isinstance(one, Clip) for one in media) else _llava
     with torch.random.fork_rng(devices=[]):

@@ -60,6 +60,8 @@ class NanoSettings(Section):
     """Scripted episodes of each environment, from which its vocabulary and its colour statistics are taken."""
     copying: bool = False
     """Start with attention heads that copy from the context, as tools' ids need. It takes a width of 128 or more."""
+    split_numbers: bool = False
+    """Keep every number apart from the punctuation before it, so that it is the same tokens wherever it is copied."""
 
     @model_validator(mode="after")
     def _room_to_copy(self) -> Self:
