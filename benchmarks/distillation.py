@@ -13,7 +13,7 @@ from benchmarks.algorithms import train
 from worldloop import load_recipe
 from worldloop.runs.folder import RunFolder
 
-RECIPE = "frozenlake-nano"
+RECIPE = str(Path(__file__).with_suffix(".yaml"))
 TARGET = 0.85
 WINDOW = 10  # steps, over which the success in training is averaged
 TASKS_PER_STEP = 32

@@ -61,6 +61,11 @@ def line(arm: Row) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def print_table(name: str, arms: list[Row]) -> None:
+    print(f"\n| {name} | Before | Validation | Test, by seed | Mean | Against the first | Stated | Predicted |")
+    print("|---" * 8 + "|", *map(line, arms), sep="\n", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
@@ -72,5 +77,4 @@ if __name__ == "__main__":
         parser.error(f"there is no sweep {min(unknown)}")
     for name in arguments.sweeps or SWEEPS:
         worldloop.sweep("study", SWEEPS[name], arguments.out, seeds=arguments.seeds, jobs=arguments.jobs)
-        print(f"\n| {name} | Before | Validation | Test, by seed | Mean | Against the first | Stated | Predicted |")
-        print("|---" * 8 + "|", *map(line, compared(arguments.out, name, arguments.seeds)), sep="\n", flush=True)
+        print_table(name, compared(arguments.out, name, arguments.seeds))

@@ -1,4 +1,4 @@
-"""Trains `nano` on each of the five tasks that has a recipe, and prints their table. It resumes.
+"""Trains `nano` on each of the five tasks, and prints their table. It resumes.
 
 python -m benchmarks suite.learned runs/five-tasks
 """
@@ -8,7 +8,6 @@ from pathlib import Path
 
 import worldloop
 from worldloop.envs.loading import SUITE
-from worldloop.recipes.loading import built_in_recipes
 from worldloop.runs.comparison import Row
 from worldloop.runs.folder import RunFolder, runs_in
 from worldloop.training.run_logger import baseline_step
@@ -45,10 +44,7 @@ def main() -> None:
         parser.error(f"there is no task {min(unknown)}; choose from {', '.join(SUITE)}")
     print(f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|", sep="\n", flush=True)
     for task in arguments.tasks or SUITE:
-        if (recipe := f"{task}-nano") not in built_in_recipes():
-            print(f"| {task} | no recipe |" + " |" * (len(COLUMNS) - 2), flush=True)
-            continue
-        worldloop.sweep(recipe, [], arguments.out / task, seeds=arguments.seeds, jobs=arguments.jobs)
+        worldloop.sweep(f"{task}-nano", [], arguments.out / task, seeds=arguments.seeds, jobs=arguments.jobs)
         print(*(line(task, run) for run in runs_in(arguments.out / task)), sep="\n", flush=True)
 
 

@@ -60,9 +60,9 @@ def test_list_names_everything_and_prints_a_recipe(cli):
     listed = json.loads(cli("list", "--json")[1])
     assert list(listed["recipes"]) == [
         *("agentworld-sim", "beeps-nano", "chats-smollm", "dataset-smolvlm", "demo", "demo-sim", "eight-gpus"),
-        *("frozenlake-nano", "frozenlake-smolvlm", "many-machines", "mcp-nano", "mcp-sim", "mcp-warm-up"),
-        *("miniwob-nano", "motion-nano", "motion-smolvlm", "navigation-nano", "one-gpu", "shapes-nano"),
-        *("sokoban-nano", "starter", "study", "svg-nano", "vagen-base", "vagen-frozenlake", "vagen-full"),
+        *("frozenlake-nano", "frozenlake-smolvlm", "manipulation-nano", "many-machines", "mcp-nano", "mcp-sim"),
+        *("mcp-warm-up", "miniwob-nano", "motion-nano", "motion-smolvlm", "navigation-nano", "one-gpu", "shapes-nano"),
+        *("sokoban-nano", "starter", "study", "study-hard", "svg-nano", "vagen-base", "vagen-frozenlake", "vagen-full"),
         *("vagen-manipulation", "vagen-navigation", "vagen-sokoban", "vagen-svg"),
         *("wm-desktop", "wm-mcp", "wm-terminal"),
     ]

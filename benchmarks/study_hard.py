@@ -1,0 +1,31 @@
+"""Crosses the WorldModeling Reward and the GAE on harder lakes, with `free_think` beside them. It resumes.
+
+python -m benchmarks study_hard runs/study-hard
+
+Each strategy has one warm start, and the seeds choose RL's tasks and samples.
+"""
+
+import argparse
+from pathlib import Path
+
+import worldloop
+from benchmarks.algorithms import train
+from benchmarks.study import SWEEPS, print_table
+
+RECIPE = "study-hard"
+GRIDS = {"world_modeling": SWEEPS["credit"], "free_think": []}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--jobs", type=int, default=2)
+    given = parser.parse_args()
+    for strategy, grid in GRIDS.items():
+        warm_start, chosen = given.out / strategy, f"agent.strategy={strategy}"
+        train(RECIPE, warm_start, chosen, "stages.rl.steps=0")
+        settings = [chosen, "stages.warm_start.steps=0", *grid]
+        compared = worldloop.sweep(
+            RECIPE, settings, given.out / "rl", seeds=given.seeds, jobs=given.jobs, model=warm_start / "model"
+        )
+    print_table(RECIPE, compared["arms"])
