@@ -28,4 +28,5 @@ if __name__ == "__main__":
         compared = worldloop.sweep(
             RECIPE, settings, given.out / "rl", seeds=given.seeds, jobs=given.jobs, model=warm_start / "model"
         )
-    print_table(RECIPE, compared["arms"])
+    # A sweep with no grid names its one arm after the recipe.
+    print_table(RECIPE, [arm | {"name": arm["name"].replace(RECIPE, "free_think")} for arm in compared["arms"]])
