@@ -26,6 +26,7 @@ def step_times(game: Env, episodes: int) -> list[float]:
             action = game.expert() if seed % 2 else random.choice(game.actions)
             began = time.perf_counter()
             step, _ = game.step(action), game.state()
+            assert step.observation.images  # Navigation renders an image when it is read.
             times.append(1000 * (time.perf_counter() - began))
             if step.terminated:
                 break
@@ -46,7 +47,7 @@ def main() -> None:
         game = kind(size=arguments.size)
         times, memory, began = step_times(game, arguments.episodes), [megabytes()], time.perf_counter()
         for count in range(1, arguments.resets + 1):
-            game.reset(1000 + count)
+            assert game.reset(1000 + count).images
             memory += [megabytes()] if count in (arguments.resets // 2, arguments.resets) else []
         reset = 1000 * (time.perf_counter() - began) / arguments.resets
         figures = [f"{value:.1f}" for value in (median(times), quantiles(times, n=100)[-1], max(times), reset)]

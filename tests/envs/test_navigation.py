@@ -1,5 +1,6 @@
 import itertools
 import math
+import pickle
 import subprocess
 import sys
 from random import Random
@@ -12,11 +13,10 @@ from tests.games import run_episodes, spec
 from worldloop import UsageError
 from worldloop.envs import camera
 from worldloop.envs.manipulation.env import Manipulation
-from worldloop.envs.navigation import Navigation
+from worldloop.envs.navigation import Navigation, scene
 from worldloop.envs.navigation.furniture import KINDS
 from worldloop.envs.navigation.rooms import Piece, Pose, Room, generate
-from worldloop.envs.navigation.scene import mjcf
-from worldloop.episode import image_digest
+from worldloop.episode import Observation, image_digest
 from worldloop.rollout.scripted import SCRIPTED
 
 pytestmark = pytest.mark.needs("libosmesa6")
@@ -30,17 +30,17 @@ def staged(pose, *pieces):
     game.reset(0)
     game.room, game.target, game.pose = Room(6, 6, pieces, 0), pieces[0], pose
     game.steps = game.room.steps_to(pieces[0])
-    game.model = game.mujoco.MjModel.from_xml_string(mjcf(game.room))
-    game.data = game.mujoco.MjData(game.model)
+    game.scene = scene.Scene(game.room)
     return game
 
 
 def columns_showing(game, name):
     """Where the image changes when a piece is taken away."""
-    body, images = game.model.body(name), []
+    model, data = game.scene.compiled
+    body, images = model.body(name), []
     for depth in (0, -10):
         body.pos[2] = depth
-        game.mujoco.mj_kinematics(game.model, game.data)
+        camera.load_mujoco().mj_kinematics(model, data)
         images.append(np.asarray(game._observe().images[0]))
     body.pos[2] = 0
     return np.nonzero((images[0] != images[1]).any(2))[1]
@@ -117,6 +117,32 @@ def test_the_expert_arrives_and_a_random_walk_seldom_does():
     game = spec("navigation", size=16)
     solved = {name: sum(e.success for e in run_episodes(player, game, range(20))) for name, player in SCRIPTED.items()}
     assert solved["expert"] == 20 and solved["random"] < 6
+
+
+def test_the_expert_steps_sideways_first_and_so_keeps_the_target_in_view():
+    game, moves = staged(Pose((2, 2), 0), Piece(KIND["lamp"], 4.25, 5.25, 2)), []
+    while not (moves.append(game.expert()) or game.step(moves[-1]).terminated):
+        assert game.room.shows(game.target, game.pose)
+    # From 3 m aside and 4 m ahead, no fewer moves come within 1.5 m than those that end 1 m aside and 1 m ahead.
+    assert moves == ["move_right"] * 4 + ["move_ahead"] * 6
+
+
+def test_only_the_images_that_are_read_are_rendered(monkeypatch):
+    rendered = []
+    monkeypatch.setattr(scene, "render", lambda *given: rendered.append(given) or camera.render(*given))
+    (episode,) = run_episodes(SCRIPTED["expert"], spec("navigation", size=16), [3])
+    assert all(turn.observation.images for turn in episode.turns)
+    assert len(rendered) == len(episode.turns) < sum(len(turn.actions) for turn in episode.turns)
+
+
+def test_an_observation_that_is_read_late_shows_its_own_room_and_pose():
+    game, actions = Navigation(size=32), ["turn_left", "look_down", "turn_left"]
+    at_once = [Observation(*game.reset(4).parts), *(Observation(*game.step(one).observation.parts) for one in actions)]
+    late = [game.reset(4), *(game.step(one).observation for one in actions)]
+    game.reset(5)
+    assert late[::-1] == at_once[::-1] and at_once == late and late[0] != at_once[1]
+    sent = pickle.loads(pickle.dumps(late))
+    assert sent == at_once and {type(one) for one in sent} == {Observation}
 
 
 def test_the_benchmarks_blind_route_wins_the_rooms_that_it_wins_in_the_game():

@@ -9,12 +9,15 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from worldloop.envs.names import label_of
 from worldloop.envs.options import with_switches
-from worldloop.episode import SUCCESS, Chat, Message, Observation, Reference, State, Step
+from worldloop.episode import SUCCESS, Chat, Media, Message, Observation, Reference, State, Step
 from worldloop.errors import EnvBusy, EnvError, RunError, UsageError, first_line, locate
 from worldloop.objects import with_objects
 from worldloop.plugins import is_interruption
@@ -194,3 +197,30 @@ class CallTimer:
 
 
 CALL_TIMER: ContextVar[CallTimer] = ContextVar("call_timer")
+
+
+class LazyObservation(Observation):
+    """An image and a text. The image is rendered when it is first read, which most within a turn never are."""
+
+    _draw: Callable[[], Image.Image]
+    _text: str
+
+    def __init__(self, draw: Callable[[], Image.Image], text: str) -> None:
+        vars(self).update(_draw=draw, _text=text)
+
+    @cached_property
+    def parts(self) -> tuple[str | Media, ...]:  # type: ignore[override]
+        return self._draw(), self._text
+
+    @property
+    def text(self) -> str:
+        return self._text
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Observation) and self.parts == other.parts
+
+    def __repr__(self) -> str:
+        return f"LazyObservation(text={self._text!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Observation, self.parts

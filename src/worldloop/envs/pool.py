@@ -23,6 +23,7 @@ from worldloop.envs.base import (
     CallTimer,
     Env,
     EnvSpec,
+    LazyObservation,
     Maker,
     as_number,
     named_failures,
@@ -218,7 +219,8 @@ class EnvHandle:
 
     def _expect_observation(self, rule: str, value: Any) -> None:
         self._expect(rule, value, Observation)
-        if size := next((image.size for image in value.images if 0 in image.size), None):
+        images = () if isinstance(value, LazyObservation) else value.images
+        if size := next((image.size for image in images if 0 in image.size), None):
             raise EnvError(f"{self.spec.label}: an observation's image must have pixels, and is {size[0]}x{size[1]}")
 
     def _number(self, name: str, value: Any, limit: float) -> float:

@@ -2,12 +2,13 @@
 
 import math
 import re
+from functools import partial
 from random import Random
 
-from worldloop.envs.base import Env
-from worldloop.envs.camera import load_mujoco, render
-from worldloop.envs.navigation.rooms import EYE_HEIGHT, Piece, Pose, Room, generate
-from worldloop.envs.navigation.scene import mjcf
+from worldloop.envs.base import Env, LazyObservation
+from worldloop.envs.camera import load_mujoco
+from worldloop.envs.navigation.rooms import Piece, Pose, Room, generate
+from worldloop.envs.navigation.scene import Scene
 from worldloop.envs.options import require, require_choice, require_kind
 from worldloop.episode import Observation, Step
 from worldloop.reasoning.states.egocentric import Bearings, Sighting
@@ -41,7 +42,8 @@ class Navigation(Env):
         require("size", size, 16, 1024)
         require_kind("in_view", in_view, bool, "true or false")
         self.tasks, self.size, self.in_view = tasks, size, in_view
-        self.instructions, self.mujoco = prompt("envs", "navigation"), load_mujoco()
+        self.instructions = prompt("envs", "navigation")
+        load_mujoco()  # so that a missing renderer is reported before the first episode
 
     def reset(self, seed: int) -> Observation:
         random = Random(seed)
@@ -50,9 +52,7 @@ class Navigation(Env):
         kind, chosen = self.target.kind, random.choice(_SETS)
         wording = f"navigation_{chosen if self.tasks == 'all' else self.tasks}"
         self.task = prompt("envs", wording, name=kind.name, need=random.choice(kind.needs))
-        self.model = self.mujoco.MjModel.from_xml_string(mjcf(self.room))
-        self.data = self.mujoco.MjData(self.model)
-        self.mujoco.mj_kinematics(self.model, self.data)
+        self.scene = Scene(self.room)
         return self._observe()
 
     def step(self, action: str) -> Step:
@@ -74,7 +74,14 @@ class Navigation(Env):
         return Bearings(self._sighting(self.target), tuple(nearest), names)
 
     def expert(self) -> str:
-        return min(_MOVES, key=lambda move: self.steps.get(self.pose.beside(_MOVES[move]), math.inf))
+        """Of the shortest ways, it takes the one that keeps the target nearest to the middle of the image."""
+
+        def cost(move: str) -> tuple[float, float]:
+            after = self.pose._replace(cell=self.pose.beside(_MOVES[move]))
+            ahead, left = after.offset_to(self.target.x, self.target.y)
+            return self.steps.get(after.cell, math.inf), abs(math.atan2(left, ahead))
+
+        return min(_MOVES, key=cost)
 
     def task_key(self) -> str:
         # The whole room: an agent that trains in one would learn its way to the other pieces too.
@@ -103,8 +110,4 @@ class Navigation(Env):
         return Sighting(piece.kind.name, math.hypot(ahead, left), math.degrees(math.atan2(left, ahead)))
 
     def _observe(self, *notes: str) -> Observation:
-        self.model.cam_pos[0] = (*self.pose.position, EYE_HEIGHT)
-        angles = [math.radians(90 * self.pose.facing), 0.0, math.radians(90 + self.pose.pitch)]
-        self.mujoco.mju_euler2Quat(self.model.cam_quat[0], angles, "zyx")
-        self.mujoco.mj_camlight(self.model, self.data)
-        return Observation(render(self.model, self.data, "navigation", self.size), " ".join([*notes, self.task]))
+        return LazyObservation(partial(self.scene.view, self.pose, self.size), " ".join([*notes, self.task]))

@@ -1,16 +1,24 @@
 """A room as a MuJoCo model."""
 
+import math
+import threading
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from random import Random
+from typing import Any
 
+from PIL import Image
+
+from worldloop.envs.camera import load_mujoco, render
 from worldloop.envs.navigation.furniture import box, dial, glowing, shaded
-from worldloop.envs.navigation.rooms import FIELD_OF_VIEW, Room, on_wall
+from worldloop.envs.navigation.rooms import EYE_HEIGHT, FIELD_OF_VIEW, Pose, Room, on_wall
 
 _HEIGHT = 2.7
 _WALLS = ("e6dcc8", "cfdcd4", "cfd9e6", "ecd9cf", "e4e0b8", "dcd3e4")
 _FLOORS = ("b98b5a", "9a6c44", "cfa873", "8c8378")
 _ACCENTS = ("a84a44", "3f6f9a", "4f8a6a", "c9973c", "7a5f96")
 _PLANK = 0.35
+_CAMERA = threading.Lock()
 
 _FRAME = """<mujoco>
   <compiler eulerseq="zyx"/>
@@ -34,6 +42,30 @@ _FRAME = """<mujoco>
     {bodies}
   </worldbody>
 </mujoco>"""
+
+
+class Scene:
+    """A room's images. Its model is compiled for the first of them, since many rooms are never shown."""
+
+    def __init__(self, room: Room) -> None:
+        self.room = room
+
+    @cached_property
+    def compiled(self) -> tuple[Any, Any]:
+        """MuJoCo's model and data."""
+        mujoco = load_mujoco()
+        data = mujoco.MjData(model := mujoco.MjModel.from_xml_string(mjcf(self.room)))
+        mujoco.mj_kinematics(model, data)
+        return model, data
+
+    def view(self, pose: Pose, size: int) -> Image.Image:
+        mujoco, angles = load_mujoco(), [math.radians(90 * pose.facing), 0.0, math.radians(90 + pose.pitch)]
+        with _CAMERA:
+            model, data = self.compiled
+            model.cam_pos[0] = (*pose.position, EYE_HEIGHT)
+            mujoco.mju_euler2Quat(model.cam_quat[0], angles, "zyx")
+            mujoco.mj_camlight(model, data)
+            return render(model, data, "navigation", size)
 
 
 def mjcf(room: Room) -> str:
