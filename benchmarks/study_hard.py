@@ -15,6 +15,13 @@ from benchmarks.study import SWEEPS, print_table
 RECIPE = "study-hard"
 GRIDS = {"world_modeling": SWEEPS["credit"], "free_think": []}
 
+
+def warm_start(out: Path, strategy: str) -> Path:
+    """Trains the strategy's warm start, unless it is there, and returns its model."""
+    train(RECIPE, out / strategy, f"agent.strategy={strategy}", "stages.rl.steps=0")
+    return (out / strategy / "model").resolve()
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
@@ -22,11 +29,8 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", type=int, default=2)
     given = parser.parse_args()
     for strategy, grid in GRIDS.items():
-        warm_start, chosen = given.out / strategy, f"agent.strategy={strategy}"
-        train(RECIPE, warm_start, chosen, "stages.rl.steps=0")
-        settings = [chosen, "stages.warm_start.steps=0", *grid]
-        compared = worldloop.sweep(
-            RECIPE, settings, given.out / "rl", seeds=given.seeds, jobs=given.jobs, model=warm_start / "model"
-        )
+        settings = [f"agent.strategy={strategy}", "stages.warm_start.steps=0", *grid]
+        model = warm_start(given.out, strategy)
+        compared = worldloop.sweep(RECIPE, settings, given.out / "rl", seeds=given.seeds, jobs=given.jobs, model=model)
     # A sweep with no grid names its one arm after the recipe.
     print_table(RECIPE, [arm | {"name": arm["name"].replace(RECIPE, "free_think")} for arm in compared["arms"]])

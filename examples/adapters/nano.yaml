@@ -18,6 +18,7 @@ stages:
     tasks_per_step: 32
     minibatch: 8
     lr: 6e-4
+    critic_lr: 6e-4
     algorithm: {name: bi_level_ppo, gamma_turn: 0.9, kl_coef: 0.02, kl_in: loss}
 evaluation:
   episodes: 50

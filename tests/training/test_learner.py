@@ -147,6 +147,23 @@ def test_the_critic_learns_and_a_second_model_leaves_the_policy_alone(network, c
     assert torch.equal(weights(net), before) == (critic == "model")
 
 
+@pytest.mark.parametrize(
+    ("critic", "rates", "expected"),
+    [
+        ("head", {"lr": 1e-6}, None),
+        ("head", {"lr": 0.02}, 0.02),
+        ("head", {"lr": 1e-6, "critic_lr": 1e-5}, 1e-5),
+        ("model", {"lr": 1e-6}, 1e-6),
+    ],
+)
+def test_a_value_heads_default_rate_follows_its_width_and_a_second_models_does_not(network, critic, rates, expected):
+    net = network()
+    trainer = learner(net, algorithm={"critic": critic}, **rates)
+    trainer.update(credit(talk(net), trainer), 0)
+    moved = trainer.critic.head.weight.abs()  # It starts at 0, and Adam's first step is its rate.
+    assert moved.max().item() == pytest.approx(expected or 0.1 / moved.numel(), rel=0.01)
+
+
 def test_the_output_layer_can_have_a_learning_rate_of_its_own(network):
     net = network()
     batch, before = make_batch(talk(net)), net.snapshot()

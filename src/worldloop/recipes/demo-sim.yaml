@@ -51,6 +51,7 @@ stages:
     minibatch: 32
     ppo_epochs: 2
     lr: 6e-4
+    critic_lr: 6e-4
     warmup: 5
     lr_decay: 0.5
     # The KL holds the format in place. PPO's own gradient vanishes for a tag that an update has made unlikely.

@@ -18,10 +18,10 @@ rewards:
   shaping: mean
   repetition: 0.01
 stages:
-  # True statements around moves that are random in nine turns of ten. It teaches the format, sight and physics.
+  # True statements around moves that are random in 93% of the turns. It teaches the format, sight and physics.
   - name: warm_start
     kind: sft
-    expert_share: 0.1
+    expert_share: 0.07
     steps: 1500
     tasks_per_step: 16
     lr: 2e-3

@@ -238,7 +238,7 @@ class Stage(Section):
     output_lr: Positive | None = None
     """The learning rate of the layer that gives the logits, if it is trained, and if not `lr`."""
     critic_lr: Positive | None = None
-    """The critic's learning rate, if the algorithm has one, and if not `lr`."""
+    """The critic's learning rate. By default `lr`, or for a value head at least 0.1 / the model's hidden size."""
     warmup: Whole = 0
     """Steps over which the learning rate rises from 0."""
     lr_decay: Share = 0.0

@@ -29,5 +29,5 @@ stages:
     critic_lr: 3e-3
     warmup: 3
     lr_decay: 0.9
-    algorithm: {name: bi_level_ppo, gamma_turn: 0.9, lam_turn: 0.8, value_weight: 3}
+    algorithm: {name: bi_level_ppo, gamma_turn: 0.9, lam_turn: 0.8, value_weight: 3, critic_warmup: 8}
 evaluation: {controls: false, every: 1000, validation_episodes: 200}

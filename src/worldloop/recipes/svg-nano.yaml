@@ -35,15 +35,17 @@ stages:
     beta2: 0.95
     warmup: 5
     lr_decay: 0.9
+  # Its few refused drawings matter most, so it needs many episodes, and advantages that keep their scale.
   - name: rl
     kind: rl
-    steps: 12
-    tasks_per_step: 8
+    envs: [{name: svg, options: {scorers: {pixels: 5}}}]
+    steps: 40
+    tasks_per_step: 16
     group_size: 4
     lr: 1e-4
     warmup: 2
     lr_decay: 0.9
-    algorithm: grpo
+    algorithm: dr_grpo
 evaluation:
   episodes: 100
   untrained: false

@@ -34,6 +34,8 @@ from worldloop.training.optimizers import can_restore, is_adapter, optimizer_cla
 log = logging.getLogger(__name__)
 
 LIKELIEST = 16  # of the reference's tokens, over which `kl_estimator: top_k` sums
+# About the most that an update moves a value head's output. With far less, the shared layers bend to fit the returns.
+_VALUE_STEP = 0.1
 _CPU_TOKENS = 512
 _CPU_HIDDEN_STATES = 2**23  # numbers, over all layers. A micro-batch keeps about 70 bytes for each.
 
@@ -66,10 +68,11 @@ class Learner:
         self.reference = self.policy.snapshot() if objective.kl else {}
         self._parts = {"policy": self.policy.trainable(), "critic": self.critic.trainable() if self.critic else {}}
         own, output = self._parts["policy"].values(), set(self.policy.head.parameters())
+        head_lr = _VALUE_STEP / self.policy.width if objective.critic == "head" else 0.0
         rates = [
             ([parameter for parameter in own if parameter not in output], stage.lr),
             ([parameter for parameter in own if parameter in output], stage.output_lr or stage.lr),
-            (list(self._parts["critic"].values()), stage.critic_lr or stage.lr),
+            (list(self._parts["critic"].values()), stage.critic_lr or max(stage.lr, head_lr)),
         ]
         groups = [{"params": parameters, "peak_lr": rate} for parameters, rate in rates if parameters]
         adapters = [weight for part in self._parts.values() for name, weight in part.items() if is_adapter(name)]
