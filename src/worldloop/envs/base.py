@@ -209,7 +209,7 @@ class LazyObservation(Observation):
         vars(self).update(_draw=draw, _text=text)
 
     @cached_property
-    def parts(self) -> tuple[str | Media, ...]:  # type: ignore[override]
+    def parts(self) -> tuple[str | Media, ...]:
         return self._draw(), self._text
 
     @property
