@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks.suite.blind import DIRECTIONS, room_graph, route_wins
+from benchmarks.suite.wrong_target import WrongTarget
 from tests.games import run_episodes, spec
 from worldloop import UsageError
 from worldloop.envs import camera
@@ -181,3 +182,11 @@ def test_with_nothing_to_render_with_the_error_names_the_package(monkeypatch):
     monkeypatch.setattr(camera, "backend", lambda: None)
     with pytest.raises(UsageError, match="apt-get install libosmesa6"):
         camera.load_mujoco.__wrapped__()
+
+
+def test_the_benchmarks_wrong_target_changes_only_the_name_in_the_task():
+    real, wrong = Navigation("base", size=16), WrongTarget("base", size=16)
+    for seed in range(10):
+        seen, misnamed = real.reset(seed), wrong.reset(seed)
+        others = {f"Go to the {piece.kind.name}." for piece in real.room.pieces} - {seen.text}
+        assert misnamed.text in others and misnamed.images == seen.images and wrong.steps == real.steps
