@@ -72,5 +72,5 @@ def _as_trained(spec: EnvSpec, name: str, recipe: Recipe | None) -> EnvSpec:
     if len(own) > 1:
         raise UsageError(f"the run has {name} several times; choose from {', '.join(one.label for one in own)}")
     if not own:
-        log.warning("the run was not trained on %s, so it gives it no options", name)
+        log.warning("the run was not trained on %s, so none of the run's options apply to it", name)
     return own[0] if own else spec
