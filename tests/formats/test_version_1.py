@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import asdict
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from worldloop import evaluate, load_recipe, sweep, train
 from worldloop.runs.folder import RunFolder
 from worldloop.runs.report import write_report
+from worldloop.training.learner import Learner
 from worldloop.worldmodel import import_logs, read_trajectories
 
 V1 = Path(__file__).with_name("v1")
@@ -77,3 +79,11 @@ def test_the_trajectories_open_whole():
     stored = lines(V1 / "trajectories.jsonl")
     assert holds([asdict(one) for one in read_trajectories(V1 / "trajectories.jsonl")], stored)
     assert any(one["remarks"] for one in stored) and any(one["tools"] for one in stored)
+
+
+def test_only_a_new_run_leaves_its_value_heads_rate_to_the_learner(run, tmp_path):
+    recipe = load_recipe(run.recipe_file, ["stages.rl.steps=3"])
+    for folder, expected in ((run.path, recipe.stages[-1].lr), (tmp_path / "new", None)):
+        with mock.patch.object(Learner, "begin_stage", autospec=True, side_effect=Learner.begin_stage) as begin:
+            train(recipe, folder)
+        assert [call.args[1].critic_lr for call in begin.call_args_list if call.args[2].critic] == [expected]

@@ -55,10 +55,12 @@ class Fixed:
     """What is chosen when a run begins, and kept when it resumes. The defaults are for a run that did not record it.
 
     `draw` is how a finite environment's tasks are drawn, and `dtype` the type that the model computes in.
+    `head_lr` is what a value head's default learning rate follows: the policy's rate, or the model's width.
     """
 
     draw: Literal["replacement", "epochs"] = "replacement"
     dtype: str | None = None
+    head_lr: Literal["policy", "width"] = "policy"
 
 
 class RunFolder:

@@ -43,7 +43,10 @@ async def run_stage(stage: TrainingStage, evaluator: Evaluator) -> bool:
     def validation_is_due() -> bool:
         return every > 0 and logger.step > 0 and (logger.step % every == 0 or logger.step == last_step)
 
-    learner.begin_stage(stage.settings, stage.objective)
+    settings = stage.settings
+    if logger.run.fixed().head_lr == "policy":
+        settings = settings.model_copy(update={"critic_lr": settings.critic_lr or settings.lr})
+    learner.begin_stage(settings, stage.objective)
     if logger.step > stage.start:
         stage.restore(logger.run.checkpoint(logger.step))
     logger.watcher.begin(stage.settings.name, stage.settings.steps, logger.step - stage.start)

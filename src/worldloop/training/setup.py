@@ -62,10 +62,10 @@ async def ensure_initial_model(recipe: Recipe, task_mix: TaskMix, run: RunFolder
 
 
 def fix_choices(recipe: Recipe, run: RunFolder) -> None:
-    """Records a new run's type and its way to draw tasks, for its other processes and for when it resumes."""
+    """Records what is `Fixed` for a new run, for its other processes and for when it resumes."""
     kind = device_kind(recipe.model.device)
     if not run.checkpoints():
-        run.fix(Fixed("epochs", _type_name(recipe.model, kind)))
+        run.fix(Fixed("epochs", _type_name(recipe.model, kind), "width"))
     elif (began := run.fixed().dtype) and began != (now := _type_name(_model_settings(recipe, run), kind)):
         log.warning("this run began in %s, for which this CPU has no instructions, and goes on in %s", began, now)
 
