@@ -69,17 +69,16 @@ class Navigation(Env):
 
     def state(self) -> Bearings:
         seen = [piece for piece in self.room.pieces if piece is not self.target and self.room.shows(piece, self.pose)]
-        nearest = sorted(map(self._sighting, seen), key=lambda sighting: sighting.distance)[:_SIGHTINGS]
+        nearest = sorted((_sighting(piece, self.pose) for piece in seen), key=lambda one: one.distance)[:_SIGHTINGS]
         names = {piece.kind.name: piece.kind.synonyms for piece in self.room.pieces}
-        return Bearings(self._sighting(self.target), tuple(nearest), names)
+        return Bearings(_sighting(self.target, self.pose), tuple(nearest), names)
 
     def expert(self) -> str:
         """Of the shortest ways, it takes the one that keeps the target nearest to the middle of the image."""
 
         def cost(move: str) -> tuple[float, float]:
             after = self.pose._replace(cell=self.pose.beside(_MOVES[move]))
-            ahead, left = after.offset_to(self.target.x, self.target.y)
-            return self.steps.get(after.cell, math.inf), abs(math.atan2(left, ahead))
+            return self.steps.get(after.cell, math.inf), abs(_sighting(self.target, after).bearing)
 
         return min(_MOVES, key=cost)
 
@@ -105,9 +104,10 @@ class Navigation(Env):
                 return True
         return False
 
-    def _sighting(self, piece: Piece) -> Sighting:
-        ahead, left = self.pose.offset_to(piece.x, piece.y)
-        return Sighting(piece.kind.name, math.hypot(ahead, left), math.degrees(math.atan2(left, ahead)))
-
     def _observe(self, *notes: str) -> Observation:
         return LazyObservation(partial(self.scene.view, self.pose, self.size), " ".join([*notes, self.task]))
+
+
+def _sighting(piece: Piece, pose: Pose) -> Sighting:
+    ahead, left = pose.offset_to(piece.x, piece.y)
+    return Sighting(piece.kind.name, math.hypot(ahead, left), math.degrees(math.atan2(left, ahead)))
