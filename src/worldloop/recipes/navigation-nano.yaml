@@ -1,4 +1,4 @@
-# The tiny VLM learns to recognise furniture and to walk to it, from pixels. Runs on a CPU, with no download.
+# The tiny VLM learns to search a room for furniture, from pixels. Runs on a CPU, with no download.
 seed: 0
 model:
   name: nano
