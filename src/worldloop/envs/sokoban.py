@@ -113,16 +113,17 @@ class Sokoban(GridGame):
         floor = [(row, column) for row in inside for column in inside if generator.random() >= _INNER_WALL_FRACTION]
         if len(floor) <= self.box_count:
             return False
-        self.player, *targets = generator.sample(floor, self.box_count + 1)
-        self.floor = frozenset(floor)
-        self.targets = self.boxes = frozenset(targets)
-        for move in generator.choices(list(MOVES), k=4 * self.max_solution):
-            ahead, behind = neighbour(self.player, move), neighbour(self.player, move, -1)
-            if ahead in self.floor and ahead not in self.boxes:
-                if behind in self.boxes:
-                    self.boxes = self.boxes - {behind} | {self.player}
-                self.player = ahead
-        return not self.boxes & self.targets
+        player, *targets = generator.sample(floor, self.box_count + 1)
+        free, boxes = set(floor).difference(targets), set(targets)
+        for down, right in generator.choices(list(MOVES.values()), k=4 * self.max_solution):
+            if (ahead := (player[0] + down, player[1] + right)) in free:
+                if (behind := (player[0] - down, player[1] - right)) in boxes:
+                    boxes ^= {behind, player}
+                    free ^= {behind, player}
+                player = ahead
+        self.player, self.floor = player, frozenset(floor)
+        self.boxes, self.targets = frozenset(boxes), frozenset(targets)
+        return boxes.isdisjoint(targets)
 
     def _pushed(self, position: Position, move: str) -> Position:
         player, boxes = position
@@ -132,5 +133,20 @@ class Sokoban(GridGame):
         return (ahead, boxes - {ahead} | {beyond}) if beyond in self.floor and beyond not in boxes else position
 
     def _solution(self, max_moves: int) -> list[str] | None:
-        start = (self.player, self.boxes)
-        return shortest_path(start, self._pushed, lambda position: position[1] == self.targets, max_moves)
+        usable = self._cells_that_lead_to_a_target()
+
+        def advance(position: Position, move: str) -> Position | None:
+            after = self._pushed(position, move)
+            return after if after[1] <= usable else None
+
+        return shortest_path((self.player, self.boxes), advance, lambda one: one[1] == self.targets, max_moves)
+
+    def _cells_that_lead_to_a_target(self) -> set[Cell]:
+        """Returns the cells from which a lone box can be pushed onto a target. The search leaves out all others."""
+        cells = list(self.targets)
+        for cell in cells:
+            for move in MOVES:
+                source, player = neighbour(cell, move), neighbour(cell, move, 2)
+                if source not in cells and source in self.floor and player in self.floor:
+                    cells.append(source)
+        return set(cells)
