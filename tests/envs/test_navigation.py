@@ -37,7 +37,7 @@ def staged(pose, *pieces):
 
 def columns_showing(game, name):
     """Where the image changes when a piece is taken away."""
-    model, data = game.scene.compiled
+    model, data = game.model, game.data
     body, images = model.body(name), []
     for depth in (0, -10):
         body.pos[2] = depth

@@ -67,6 +67,7 @@ class Sokoban(GridGame):
         super().__init__(size, view, tile)
         self.box_count, self.min_solution, self.max_solution = boxes, min_solution, max_solution
         self.instructions = prompt("envs", "sokoban", view=prompt("envs", f"sokoban_{view}"))
+        self._plan: dict[tuple[object, Position], str] = {}  # the expert's move at each position of its last solution
 
     def reset(self, seed: int) -> Observation:
         generator = random.Random(seed)
@@ -100,8 +101,13 @@ class Sokoban(GridGame):
         )
 
     def expert(self) -> str:
-        # A box in a corner is lost for good, and then no move is better than another.
-        return (self._solution(self.max_solution + 2 * self.size) or ["Up"])[0]
+        room, position = (self.floor, self.targets), (self.player, self.boxes)
+        if (room, position) not in self._plan:
+            self._plan = {}
+            # A box in a corner is lost for good, and then no move is better than another.
+            for move in self._solution(self.max_solution + 2 * self.size) or ["Up"]:
+                self._plan[room, position], position = move, self._pushed(position, move)
+        return self._plan[room, (self.player, self.boxes)]
 
     def task_key(self) -> str:
         # The player and the boxes are left out: training on a room moves them through its other levels too.

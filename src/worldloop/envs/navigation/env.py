@@ -4,6 +4,7 @@ import math
 import re
 from functools import partial
 from random import Random
+from typing import Any
 
 from worldloop.envs.base import Env, LazyObservation
 from worldloop.envs.camera import load_mujoco
@@ -43,7 +44,17 @@ class Navigation(Env):
         require_kind("in_view", in_view, bool, "true or false")
         self.tasks, self.size, self.in_view = tasks, size, in_view
         self.instructions = prompt("envs", "navigation")
-        load_mujoco()  # so that a missing renderer is reported before the first episode
+        self.mujoco = load_mujoco()  # so that a missing renderer is reported before the first episode
+
+    @property
+    def model(self) -> Any:
+        """The present room's `MjModel`."""
+        return self.scene.compiled[0]
+
+    @property
+    def data(self) -> Any:
+        """The present room's `MjData`."""
+        return self.scene.compiled[1]
 
     def reset(self, seed: int) -> Observation:
         random = Random(seed)
