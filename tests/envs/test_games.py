@@ -1,14 +1,16 @@
 import os
+import random
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
 
+from benchmarks.rooms import StoredRooms, store_levels
 from benchmarks.suite.blind import HARD_LAKE, HARD_ROOM, pushes_greedily, safest_path
 from tests.games import run_episodes, spec
 from worldloop.envs import FrozenLake, Sokoban
-from worldloop.envs.grid import MOVES
+from worldloop.envs.grid import MOVES, shortest_path
 from worldloop.rollout.scripted import SCRIPTED
 
 
@@ -78,6 +80,31 @@ def test_every_sokoban_level_takes_one_to_five_moves():
     episodes = run_episodes(SCRIPTED["expert"], spec("sokoban", view="text"), range(150))
     assert all(episode.success for episode in episodes)
     assert {sum(len(turn.actions) for turn in episode.turns) for episode in episodes} == {1, 2, 3, 4, 5}
+
+
+def test_the_sokoban_expert_agrees_with_a_full_search_on_its_plan_and_off_it():
+    game, generator, lost = Sokoban(view="text", boxes=2, min_solution=4, max_solution=8), random.Random(0), 0
+    for seed in range(30):
+        game.reset(seed)
+        for _ in range(10):
+            path = shortest_path((game.player, game.boxes), game._pushed, lambda one: one[1] == game.targets, 20)
+            assert game.expert() == (path or ["Up"])[0]
+            lost += path is None
+            game.step(game.expert() if generator.random() < 0.7 else generator.choice(game.actions))
+    assert 0 < lost < 150
+
+
+def test_a_seed_names_the_sokoban_level_that_the_first_release_gave_it():
+    board = Sokoban(view="text", boxes=2, max_solution=8).reset(3).text.replace(" ", "")
+    assert board.split() == ["######", "#__#_#", "#P___#", "#_XO_#", "#_XO_#", "######"]
+
+
+def test_stored_rooms_are_the_levels_of_their_seeds(tmp_path):
+    store_levels(path := tmp_path / "levels.json", count=2)
+    stored, generated = StoredRooms(str(path)), Sokoban(**HARD_ROOM)
+    for seed in range(2):
+        assert stored.reset(seed + 2).fingerprint() == generated.reset(seed).fingerprint()
+        assert (stored.task_key(), stored.expert()) == (generated.task_key(), generated.expert())
 
 
 def test_the_frozenlake_expert_never_falls_in():
