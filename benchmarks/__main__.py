@@ -4,6 +4,7 @@ python -m benchmarks suite.baselines
 """
 
 import argparse
+import ast
 import json
 import signal
 import subprocess
@@ -45,19 +46,26 @@ def record(module: str, arguments: Sequence[str], file: Path) -> int:
     return process.returncode
 
 
-def names() -> list[str]:
-    """The modules that can be run, but for the peers' sides, which another benchmark starts."""
-    folder = ROOT / "benchmarks"
-    files = [file for file in folder.rglob("*.py") if file != folder / "__main__.py" and "_side" not in file.stem]
-    programs = [file for file in files if file.stem == "__main__" or '"__main__"' in file.read_text("utf-8")]
-    paths = [file.relative_to(folder).with_suffix("") for file in programs]
-    return sorted(".".join(path.parts).removesuffix(".__main__") for path in paths)
+def names() -> dict[str, str]:
+    """The modules that can be run, and their docstrings' first lines. A peer's side is started by another benchmark."""
+    folder, found = ROOT / "benchmarks", {}
+    for file in set(folder.rglob("*.py")) - {folder / "__main__.py"}:
+        source = file.read_text("utf-8")
+        if "_side" not in file.stem and (file.stem == "__main__" or '"__main__"' in source):
+            name = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__main__")
+            found[name] = (ast.get_docstring(ast.parse(source)) or "").partition("\n")[0]
+    return dict(sorted(found.items()))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="benchmarks:\n" + "\n".join(f"  {name}\n      {line}" for name, line in names().items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--figures", type=Path, default=BUILD / "figures", help="the folder for NAME.jsonl")
-    parser.add_argument("name", metavar="NAME", choices=names(), help="%(choices)s")
+    parser.add_argument("name", metavar="NAME", choices=names(), help="one of the benchmarks below")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="all that follows NAME is the benchmark's own")
     given = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)

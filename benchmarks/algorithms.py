@@ -1,4 +1,4 @@
-"""Trains every preset from one warm start of `shapes-nano`, and prints their held-out accuracy. Run again, it resumes.
+"""Trains every preset from one warm start of `shapes-nano`, and prints their held-out accuracy. It resumes.
 
 python -m benchmarks algorithms runs/algorithms
 """

@@ -1,4 +1,4 @@
-"""Trains `nano` on each of the five tasks, and prints their table. It resumes.
+"""Trains `nano` on each of the five tasks, and prints their table. It takes hours, and resumes.
 
 python -m benchmarks suite.learned runs/five-tasks
 """
@@ -35,10 +35,10 @@ def line(task: str, run: RunFolder) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path)
+    parser.add_argument("out", type=Path, help="the folder for the runs")
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(SUITE)}; all by default")
-    parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=2, help="runs of each task (default: %(default)s)")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time (default: %(default)s)")
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.tasks) - set(SUITE):
         parser.error(f"there is no task {min(unknown)}; choose from {', '.join(SUITE)}")

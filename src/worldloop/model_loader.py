@@ -147,13 +147,17 @@ async def load_planner(source: ModelSource, model: Any, plans: int, choose: str)
 
 def _critic_of(source: ModelSource) -> tuple[Path, AlgorithmSettings]:
     """The checkpoint that holds a model's critic, and the algorithm that trained it."""
-    fix = "or choose plans by vote"
+    fix = 'or vote, with --choose vote or choose="vote"'
     if not (run := run_of(source)) or not run.checkpoints():
         raise UsageError(f"{source.name} has no critic, which only a run's checkpoints keep; name a run, {fix}")
     checkpoint = run.checkpoint(step := checkpoint_named(Path(source.name))[1])
-    stage = run.recipe().stages[run.progress(step).stage]
+    stage, *later = run.recipe().stages[run.progress(step).stage :]
     if not (algorithm := stage.algorithm) or not algorithm.has_critic:
-        raise UsageError(f"stage {stage.name} of {source.name} has no critic; train with bi_level_ppo or ppo, {fix}")
+        coming = [one.name for one in later if one.steps and one.algorithm and one.algorithm.has_critic]
+        remedy = "train with bi_level_ppo or ppo"
+        if coming:
+            remedy = f"name a checkpoint of stage {coming[0]}, after resuming the run if it has not come so far"
+        raise UsageError(f"stage {stage.name} of {source.name} has no critic; {remedy}, {fix}")
     if algorithm.advantage == "turn_gae" and algorithm.turn_value == "first":
         raise UsageError(f"the run's critic values a turn before its plan; train with turn_value=last, {fix}")
     return checkpoint, algorithm

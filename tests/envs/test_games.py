@@ -9,6 +9,7 @@ import pytest
 from benchmarks.rooms import StoredRooms, store_levels
 from benchmarks.suite.blind import HARD_LAKE, HARD_ROOM, pushes_greedily, safest_path
 from tests.games import run_episodes, spec
+from worldloop import evaluate
 from worldloop.envs import FrozenLake, Sokoban
 from worldloop.envs.grid import MOVES, shortest_path
 from worldloop.rollout.scripted import SCRIPTED
@@ -119,6 +120,13 @@ def test_the_harder_settings_take_as_many_moves_as_they_say(name, options):
     lengths = [sum(len(turn.actions) for turn in episode.turns) for episode in episodes]
     assert all(episode.success for episode in episodes)
     assert options["min_solution"] == min(lengths) < max(lengths) <= options["max_solution"]
+
+
+@pytest.mark.parametrize(("name", "options"), [("frozenlake", {}), ("sokoban", {"max_solution": 7})])
+@pytest.mark.parametrize(("max_turns", "warns"), [(1, True), (2, False)])
+def test_too_few_turns_for_any_solution_are_pointed_out(name, options, max_turns, warns, caplog):
+    evaluate(name, "expert", options={"min_solution": 6, **options}, max_turns=max_turns, episodes=1)
+    assert ("each needs 6 actions or more" in caplog.text) == warns
 
 
 def test_a_lake_that_cannot_exist_is_refused():

@@ -105,6 +105,20 @@ def test_scores_with_other_plans_are_not_replaced(run, tmp_path):
         worldloop.evaluate("tests.games:Doors", run, plans=2, choose="vote", out=tmp_path)
 
 
+def test_a_vote_among_one_plan_is_pointed_out(run, caplog):
+    load_agent(run, plans=2, choose="vote")
+    assert "nothing to vote on" not in caplog.text
+    load_agent(run, choose="vote")
+    assert "nothing to vote on" in caplog.text
+
+
+def test_a_checkpoint_from_before_the_critic_names_the_stage_that_has_it(tmp_path):
+    stages = "[{kind: sft, steps: 1, tasks: 2, lr: 1e-3, expert_share: 0}, {kind: rl, steps: 1, tasks: 2, lr: 1e-3}]"
+    run = RunFolder(trained(tmp_path, f"stages={stages}"))
+    with pytest.raises(UsageError, match=r"stage sft .* has no critic; name a checkpoint of stage rl"):
+        load_agent(run.checkpoint(1), plans=2)
+
+
 def test_plans_that_cannot_be_chosen_are_refused(run, tmp_path):
     worldloop.export(run, export := tmp_path / "export")
     cases = [

@@ -528,3 +528,10 @@ def test_a_video_and_a_sound_play(visit, root):
     assert page.locator(".video img").first.get_attribute("src") != first
     assert page.locator(".video button").first.inner_text() == "Play"
     assert page.locator("audio").first.evaluate("async (sound) => (await sound.play(), sound.duration)") == 0.5
+
+
+def test_the_scores_of_an_evaluation_say_that_it_looked_ahead(visit, root):
+    evaluate("frozenlake", "expert", episodes=1, controls=False, out=root / "plans")
+    run = RunFolder(root / "plans")
+    write_report([run], run.path / "report.html", run.summary() | {"plans": {"count": 8, "choose": "vote"}})
+    assert "test, 8 plans by vote" in visit("plans/report").inner_text("#scores")

@@ -240,7 +240,9 @@ def evaluate(
     else:
         rows = [*summary["by_env"].items(), ("mean", summary)] if result.by_env else [(summary["env"], summary)]
         title = f"{summary['episodes'] // samples} {split} tasks" + f" x {samples}" * (samples > 1)
-        print_scores(title + f", {plans} plans by {choose}" * (plans > 1), rows)
+        if plans > 1:
+            output.print(f"At each turn, {plans} plans were sampled, and one was chosen by {choose}.")
+        print_scores(title, rows)
         print_controls(summary["controls"], summary)
         _warn_unless(summary["held_out"] or split == "train")
         if out:

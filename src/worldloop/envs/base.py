@@ -49,6 +49,8 @@ class Env(ABC):
     """The most replies in an episode."""
     actions_per_turn: int = 1
     """The most actions in a reply. With 1, the answer is never split."""
+    fewest_actions: int = 1
+    """The fewest actions that solve any task. There is a warning if the two limits above allow fewer."""
     separator: str = ","
     """What stands between the actions of a reply."""
     actions: Sequence[str] = ()

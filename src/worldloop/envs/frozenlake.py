@@ -56,7 +56,7 @@ class FrozenLake(GridGame):
         require("ice", ice, 0.3, 1.0)
         require("slip", slip, 0.0, 1.0)
         super().__init__(size, view, tile)
-        self.ice, self.slip = ice, slip
+        self.ice, self.slip, self.fewest_actions = ice, slip, min_solution
         self.solutions = range(min_solution, (max_solution or size**2) + 1)
         self.instructions = prompt(
             "envs",

@@ -66,6 +66,7 @@ class Sokoban(GridGame):
             raise ValueError(f"min_solution is above max_solution, which is {max_solution}; raise that too")
         super().__init__(size, view, tile)
         self.box_count, self.min_solution, self.max_solution = boxes, min_solution, max_solution
+        self.fewest_actions = min_solution
         self.instructions = prompt("envs", "sokoban", view=prompt("envs", f"sokoban_{view}"))
         self._plan: dict[tuple[object, Position], str] = {}  # the expert's move at each position of its last solution
 

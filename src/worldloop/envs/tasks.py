@@ -108,6 +108,12 @@ class Tasks:
             seen = await handle.reset(some_seeds(declared, 1)[0])
             clips = list({part.kind: part for part in seen.parts if isinstance(part, Clip)}.values())
             keyed, env = await handle.task_key() is not None, handle.env
+            if handle.max_turns * handle.actions_per_turn < env.fewest_actions:
+                log.warning(
+                    "no task of %s can be solved: each needs %d actions or more, and %d turns allow %d; "
+                    "raise max_turns (--max-turns)",
+                    *(spec.label, env.fewest_actions, handle.max_turns, handle.max_turns * handle.actions_per_turn),
+                )
             asks_questions = env.reference is not None and handle.max_turns == 1
             digest = getattr(env, "content_digest", None)
             has_chats = bool(env.recorded_chat)

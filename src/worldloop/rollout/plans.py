@@ -1,5 +1,6 @@
 """Looking ahead: an agent samples several plans at each turn, and plays one of them."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
@@ -8,6 +9,8 @@ from worldloop.concurrency import all_of
 from worldloop.episode import Reply, TokenTrace, derive_seed
 from worldloop.errors import UsageError, suggest
 from worldloop.models.base import Model, Request
+
+log = logging.getLogger(__name__)
 
 Choice = Literal["critic", "vote"]
 MAX_PLANS = 256
@@ -40,3 +43,5 @@ def check_plans(count: object, choose: str, temperature: float) -> None:
         raise UsageError(f'plans cannot be chosen by "{choose}"; {suggest(str(choose), get_args(Choice))}')
     if count > 1 and temperature == 0:
         raise UsageError("at temperature 0 all plans are the same; raise the agent's temperature, or take one plan")
+    if count == 1 and choose == "vote":
+        log.warning("with one plan there is nothing to vote on; raise plans (--plans)")

@@ -2,9 +2,10 @@ const FAILED = "Failed means that it could not be scored, because an environment
 
 function scoreRows(run) {
   if (run.summary?.model) {
-    const { model, env, split, by_env: parts } = run.summary;
+    const { model, env, split, plans, by_env: parts } = run.summary;
+    const looking = plans ? `, ${plans.count} plans by ${plans.choose}` : "";
     const rows = parts ? [...Object.entries(parts), ["average", run.summary]] : [[env, run.summary]];
-    return rows.map(([name, row]) => [`${model} on ${name}, ${split}`, row]);
+    return rows.map(([name, row]) => [`${model} on ${name}, ${split}${looking}`, row]);
   }
   const tests = run.summary?.tests ?? run.tests;
   return tests.flatMap((row) => {
