@@ -21,7 +21,7 @@ def step_times(game: Env, episodes: int) -> list[float]:
     """Half of the episodes are the expert's, and half are random."""
     random, times = Random(0), []
     for seed in range(episodes):
-        game.reset(seed // 2)
+        assert game.reset(seed // 2).images  # The first image also compiles the room.
         for _ in range(game.max_turns * game.actions_per_turn):
             action = game.expert() if seed % 2 else random.choice(game.actions)
             began = time.perf_counter()
