@@ -95,6 +95,14 @@ def test_the_sokoban_expert_agrees_with_a_full_search_on_its_plan_and_off_it():
     assert 0 < lost < 150
 
 
+def test_the_sokoban_expert_takes_a_room_of_plain_sets_and_follows_its_changes():
+    game = room()
+    game.floor, game.targets = set(game.floor), set(game.targets)
+    assert game.expert() == "Right"
+    game.floor.remove((1, 3))
+    assert game.expert() == "Up"
+
+
 def test_a_seed_names_the_sokoban_level_that_the_first_release_gave_it():
     board = Sokoban(view="text", boxes=2, max_solution=8).reset(3).text.replace(" ", "")
     assert board.split() == ["######", "#__#_#", "#P___#", "#_XO_#", "#_XO_#", "######"]

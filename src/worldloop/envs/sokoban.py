@@ -102,7 +102,7 @@ class Sokoban(GridGame):
         )
 
     def expert(self) -> str:
-        room, position = (self.floor, self.targets), (self.player, self.boxes)
+        room, position = (frozenset(self.floor), frozenset(self.targets)), (self.player, self.boxes)
         if (room, position) not in self._plan:
             self._plan = {}
             # A box in a corner is lost for good, and then no move is better than another.
