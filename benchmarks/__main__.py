@@ -58,14 +58,15 @@ def names() -> dict[str, str]:
 
 
 if __name__ == "__main__":
+    benchmarks = names()
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="benchmarks:\n" + "\n".join(f"  {name}\n      {line}" for name, line in names().items()),
+        epilog="benchmarks:\n" + "\n".join(f"  {name}\n      {line}" for name, line in benchmarks.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--figures", type=Path, default=BUILD / "figures", help="the folder for NAME.jsonl")
-    parser.add_argument("name", metavar="NAME", choices=names(), help="one of the benchmarks below")
+    parser.add_argument("name", metavar="NAME", choices=benchmarks, help="one of the benchmarks below")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="all that follows NAME is the benchmark's own")
     given = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
