@@ -123,6 +123,7 @@ def test_plans_that_cannot_be_chosen_are_refused(run, tmp_path):
     worldloop.export(run, export := tmp_path / "export")
     cases = [
         (run, {"plans": 0}, "from 1 to 256"),
+        (run, {"plan": 2}, 'did you mean "plans"'),
         (run, {"plans": 2, "choose": "votes"}, 'did you mean "vote"'),
         (run, {"plans": 2, "temperature": 0}, "all plans are the same"),
         (export, {"plans": 2}, "only a run's checkpoints keep"),

@@ -136,7 +136,7 @@ def test_a_warning_says_when_almost_no_reply_is_well_formed(tmp_path, caplog):
         ([*DOORS, "agent.strategy=world_modeling"], "an sft stage writes true statements"),
         ([*DOORS, "envs=[tests.games:GuessTheNumber]", "stages.sft.expert_share=1"], "has no expert"),
         (["envs=[examples/key_and_door.py:KeyAndDoor]", "agent.representation=symbolic"], "a board and a legend"),
-        (["envs.0.options.size=1"], "size must be a whole number from 2 to 16, not 1"),
+        (["envs.0.options.size=1"], "frozenlake: size must be a whole number from 2 to 16, not 1"),
     ],
 )
 def test_a_recipe_that_does_not_fit_its_environment_is_refused_before_training(tmp_path, overrides, message):

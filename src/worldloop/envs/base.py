@@ -169,7 +169,7 @@ def named_failures(spec: EnvSpec, call: str) -> Iterator[None]:
     except BaseException as error:
         if is_interruption(error):
             raise
-        if call == "prepare" and type(error) is ValueError and locate(error) == first_line(error):
+        if call in ("__init__", "prepare") and type(error) is ValueError and locate(error) == first_line(error):
             raise EnvError(f"{spec.label}: {error}") from error  # A built-in environment has refused an option.
         raise EnvError(f"{spec.label}: {call}() raised {locate(error)}") from error
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +123,9 @@ def load_agent(
         agent.reset()
         print(agent.act(observation).actions)
     """
+    for name in settings.keys() - AgentSettings.model_fields.keys():
+        if meant := get_close_matches(name, ("device", "plans", "choose"), cutoff=0.7):
+            raise UsageError(f'load_agent: unknown argument "{name}"; did you mean "{meant[0]}"?')
     named = validate(ModelSource, {"name": str(source), "device": device}, lambda _: "load_agent")
     stored = agent_file_of(run) if (run := run_of(named)) else _of_export(named.name)
     chosen = validate(AgentSettings, dict(stored.agent) | settings, lambda _: "load_agent")
