@@ -1,6 +1,7 @@
 """Runs a benchmark, and saves what it prints beside its commit, its machine and its packages' versions.
 
-python -m benchmarks suite.baselines
+For example: python -m benchmarks suite.baselines
+Those that train take from minutes to hours, as docs/results.md says.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Trains nano on five environments behind adapters: `python -m benchmarks.adapters DIR`."""
+"""Trains nano on five environments behind adapters.
+
+python -m benchmarks adapters runs/adapters
+"""
 
 import argparse
 import json
@@ -11,7 +14,7 @@ ANSWERS = {"actions": [f"<answer>{colour}</answer>" for colour in ("red", "green
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     print("| Environment | Success before | After | Reward before | After | Errors |")

@@ -57,7 +57,7 @@ def table(out: Path, presets: list[str], seeds: list[int], jobs: int, overrides:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("overrides", nargs="*", help="Of the recipe, such as stages.rl.steps=10.")
     parser.add_argument("--presets", nargs="+", default=list(ROWS), choices=list(ROWS))

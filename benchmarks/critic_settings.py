@@ -27,7 +27,7 @@ CHANGES: dict[str, dict[str, object]] = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("changes", nargs="*", default=CHANGES, help=f"any of {', '.join(CHANGES)}; all by default")
     given = parser.parse_args()

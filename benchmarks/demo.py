@@ -41,7 +41,7 @@ def measure(recipe: str, folder: Path, seed: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("seeds", type=int, nargs="+")
     parser.add_argument("--recipe", default="demo")

@@ -1,4 +1,6 @@
-"""Training inside a world model against training in the real game: `python benchmarks/demo_sim.py DIR SEED...`.
+"""Training inside a world model against training in the real game.
+
+python -m benchmarks demo_sim runs/sim 0 1 2
 
 Every run is scored in the real game, on the same held-out boards. Finished runs are not run again.
 """
@@ -45,7 +47,7 @@ def compare(folder: Path, seed: int, mixed: bool) -> dict[str, dict]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("seeds", type=int, nargs="+")
     parser.add_argument("--mixed", action="store_true", help="also compare at an equal number of real steps")

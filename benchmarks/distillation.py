@@ -61,7 +61,7 @@ def table(out: Path, seeds: list[int], overrides: list[str]) -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("overrides", nargs="*", help="Of the students' recipe, such as stages.distil.lr=2e-3.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="The teacher's is 0.")

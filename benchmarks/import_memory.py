@@ -1,6 +1,6 @@
 """Imports a large made-up log, and prints the peak memory of the process that did it.
 
-python benchmarks/import_memory.py --megabytes 1000
+python -m benchmarks import_memory --megabytes 1000
 """
 
 import argparse
@@ -64,6 +64,6 @@ def measure(megabytes: float) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--megabytes", type=float, default=1000)
     print(json.dumps(measure(parser.parse_args().megabytes)))

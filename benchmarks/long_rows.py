@@ -1,4 +1,4 @@
-"""Times `wm bench` on one long row, from reading it to writing the report: `python -m benchmarks.long_rows`.
+"""Times `wm bench` on one long row, from reading it to writing the report.
 
 The figures are CPU seconds, without the imports. Every seventh line of the prediction is wrong.
 """

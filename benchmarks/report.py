@@ -1,4 +1,6 @@
-"""Times the report of a run of 100,000 episodes, every one of them stored: `python -m benchmarks.report RUN`.
+"""Times the report of a run of 100,000 episodes, every one of them stored.
+
+python -m benchmarks report RUN
 
 The run is made by repeating the RL steps and episodes of a real one.
 """

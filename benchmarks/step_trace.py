@@ -1,7 +1,4 @@
-"""Lists the source files that one GRPO step on FrozenLake enters, and the calls from the loop to the rollout.
-
-Run it as `python -m benchmarks.step_trace`.
-"""
+"""Lists the source files that one GRPO step on FrozenLake enters, and the calls from the loop to the rollout."""
 
 import sys
 import tempfile

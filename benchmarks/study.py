@@ -1,4 +1,6 @@
-"""Runs the sweeps that test the method, and prints their tables: `python -m benchmarks.study runs/study`.
+"""Runs the sweeps that test the method, and prints their tables.
+
+python -m benchmarks study runs/study
 
 They go into one folder, so a recipe that several of them have is run once. Each gets a report of its own beside it.
 """
@@ -67,7 +69,7 @@ def print_table(name: str, arms: list[Row]) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("sweeps", nargs="*", help=f"any of {', '.join(SWEEPS)}; all by default")
     parser.add_argument("--seeds", type=int, default=3)

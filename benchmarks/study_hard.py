@@ -37,7 +37,7 @@ def warm_start(out: Path, strategy: str, game: str = "lakes") -> Path:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("--game", choices=RECIPES, default="lakes")
     parser.add_argument("--seeds", type=int, default=5)

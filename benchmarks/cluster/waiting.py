@@ -1,4 +1,4 @@
-"""How collection scales where environments wait 200 ms a step: `python -m benchmarks.cluster.waiting`."""
+"""How collection scales where environments wait 200 ms a step."""
 
 import tempfile
 from pathlib import Path

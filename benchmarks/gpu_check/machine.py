@@ -1,4 +1,4 @@
-"""Records the cards and the versions that the other parts will use. It fails if `cuda` is asked for and absent."""
+"""Records the cards and the versions that `gpu_check` will use. It fails if `cuda` is asked for and absent."""
 
 import importlib.metadata
 import os

@@ -1,4 +1,4 @@
-"""One tiny model and one batch of multi-turn episodes, through worldloop's learner and through TRL's GRPOTrainer."""
+"""Compares worldloop's losses and gradients with those of TRL's GRPOTrainer, on one tiny model and one batch."""
 
 import asyncio
 import json

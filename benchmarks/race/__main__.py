@@ -1,4 +1,4 @@
-"""Times worldloop against peers (`race`, `sampling`), or alone (the other parts). See docs/performance.md."""
+"""Times a training step against TRL's, sampling against CTranslate2's, or worldloop alone. See docs/performance.md."""
 
 import argparse
 import importlib

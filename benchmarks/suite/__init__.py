@@ -1,1 +1,1 @@
-"""Measurements of the five visual tasks. Run each as `python -m benchmarks.suite.NAME`."""
+"""Measurements of the five visual tasks. Run each as `python -m benchmarks suite.NAME`."""

@@ -128,7 +128,7 @@ def blind_route(count: int, tries: int = 20_000) -> tuple[float, float, list[str
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--lakes", type=int, default=20_000)
     parser.add_argument("--rooms", type=int, default=300)
     parser.add_argument("--walks", type=int, default=2000, help="navigation's rooms")

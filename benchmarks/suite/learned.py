@@ -34,7 +34,7 @@ def line(task: str, run: RunFolder) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path, help="the folder for the runs")
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(SUITE)}; all by default")
     parser.add_argument("--seeds", type=int, default=2, help="runs of each task (default: %(default)s)")

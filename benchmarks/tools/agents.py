@@ -90,7 +90,7 @@ def report(by_seed: list[Arms]) -> None:
 
 if __name__ == "__main__":
     comparisons = {"faults": faults, "warm-up": warm_up}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("comparison", choices=comparisons)
     parser.add_argument("out", type=Path)
     parser.add_argument("--world-model", type=Path, default=Path("runs/wm-mcp"))

@@ -1,4 +1,4 @@
-"""Each tool environment's expert and random player, on 50 held-out tasks: `python -m benchmarks.tools.experts`."""
+"""Each tool environment's expert and random player, on 50 held-out tasks."""
 
 from worldloop import evaluate
 

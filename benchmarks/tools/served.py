@@ -1,4 +1,7 @@
-"""Calls `wm serve` with the official MCP and OpenEnv clients: `python -m benchmarks.tools.served runs/wm-mcp`."""
+"""Calls `wm serve` with the official MCP and OpenEnv clients.
+
+python -m benchmarks tools.served runs/wm-mcp
+"""
 
 import argparse
 import asyncio
@@ -109,7 +112,7 @@ async def main(address: str, ids: list[int], trials: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path)
     parser.add_argument("--trials", type=int, default=300)
     given = parser.parse_args()

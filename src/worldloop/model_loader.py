@@ -151,12 +151,13 @@ def _critic_of(source: ModelSource) -> tuple[Path, AlgorithmSettings]:
     if not (run := run_of(source)) or not run.checkpoints():
         raise UsageError(f"{source.name} has no critic, which only a run's checkpoints keep; name a run, {fix}")
     checkpoint = run.checkpoint(step := checkpoint_named(Path(source.name))[1])
-    stage, *later = run.recipe().stages[run.progress(step).stage :]
+    stages = run.recipe().stages
+    stage, *later = stages[run.progress(step).stage :]
     if not (algorithm := stage.algorithm) or not algorithm.has_critic:
         coming = [one.name for one in later if one.steps and one.algorithm and one.algorithm.has_critic]
-        remedy = "train with bi_level_ppo or ppo"
-        if coming:
-            remedy = f"name a checkpoint of stage {coming[0]}, after resuming the run if it has not come so far"
+        remedy = f"train until stage {coming[0]} has a checkpoint" if coming else "train with bi_level_ppo or ppo"
+        if kept := [saved for saved in run.checkpoints() if stages[run.progress(saved).stage].name in coming]:
+            remedy = f"name {run.checkpoint(kept[-1])}"
         raise UsageError(f"stage {stage.name} of {source.name} has no critic; {remedy}, {fix}")
     if algorithm.advantage == "turn_gae" and algorithm.turn_value == "first":
         raise UsageError(f"the run's critic values a turn before its plan; train with turn_value=last, {fix}")

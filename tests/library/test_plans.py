@@ -1,6 +1,7 @@
 """Several plans at each turn, of which the critic or a vote picks one."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -112,10 +113,15 @@ def test_a_vote_among_one_plan_is_pointed_out(run, caplog):
     assert "nothing to vote on" in caplog.text
 
 
-def test_a_checkpoint_from_before_the_critic_names_the_stage_that_has_it(tmp_path):
+def test_a_checkpoint_from_before_the_critic_names_where_to_find_it(tmp_path):
     stages = "[{kind: sft, steps: 1, tasks: 2, lr: 1e-3, expert_share: 0}, {kind: rl, steps: 1, tasks: 2, lr: 1e-3}]"
     run = RunFolder(trained(tmp_path, f"stages={stages}"))
-    with pytest.raises(UsageError, match=r"stage sft .* has no critic; name a checkpoint of stage rl"):
+    with pytest.raises(UsageError, match=r"stage sft .* has no critic; name \S+step-000002, or vote"):
+        load_agent(run.checkpoint(1), plans=2)
+    with pytest.raises(UsageError, match="holds only the model that the run began with"):
+        load_agent(run.initial_model, plans=2)
+    shutil.rmtree(run.checkpoint(2))
+    with pytest.raises(UsageError, match="has no critic; train until stage rl has a checkpoint"):
         load_agent(run.checkpoint(1), plans=2)
 
 

@@ -110,7 +110,7 @@ class Tasks:
             keyed, env = await handle.task_key() is not None, handle.env
             if handle.max_turns * handle.actions_per_turn < env.fewest_actions:
                 log.warning(
-                    "no task of %s can be solved: each needs %d actions or more, and %d turns allow %d; "
+                    "no task of %s can be solved: each needs %d actions or more, and max_turns=%d allows %d; "
                     "raise max_turns (--max-turns)",
                     *(spec.label, env.fewest_actions, handle.max_turns, handle.max_turns * handle.actions_per_turn),
                 )

@@ -51,7 +51,10 @@ def checkpoint_named(source: Path, run: RunFolder | None = None) -> tuple[RunFol
         last = max(steps.values(), default=None)
     is_whole = source.resolve() in (parent.path, parent.model)
     if (step := last if is_whole else steps.get(source.resolve().name)) is None:
-        raise UsageError(f"there is no checkpoint {source}; the run has {', '.join(steps) or 'none'}")
+        fault = f"there is no checkpoint {source}"
+        if source.resolve() == parent.initial_folder():
+            fault = f"{source} holds only the model that the run began with, and is no checkpoint"
+        raise UsageError(f"{fault}; the run has {', '.join(steps) or 'none'}")
     return parent, step
 
 
