@@ -2,6 +2,7 @@
 
 from typing import get_args
 
+import peft
 import pytest
 import torch
 import transformers
@@ -84,6 +85,20 @@ def test_only_frozen_weights_that_float16_holds_are_packed(dtype, largest, train
     torch.testing.assert_close(product(inputs)[0], expected)
     layer.weight.data.zero_()
     assert torch.allclose(product(inputs)[0], expected, atol=1e-5) == packed, "only a packed product has its own copy"
+
+
+def test_in_bfloat16_the_sampler_keeps_an_adapters_output_that_is_smaller_than_the_rounding():
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, lora_alpha=4, target_modules=["0"])
+    layer = peft.inject_adapter_in_model(config, torch.nn.Sequential(torch.nn.Linear(64, 512, False).bfloat16()))[0]
+    down, up = layer.lora_A["default"].weight, torch.nn.init.normal_(layer.lora_B["default"].weight, std=2e-4)
+    inputs = torch.randn(512, 64).bfloat16()
+    with torch.no_grad():
+        base, added = inputs.float() @ layer.weight.float().T, inputs.float() @ down.float().T @ up.float().T
+        (output,) = PackedWeights(torch.bfloat16).product([layer])(inputs)
+    assert added.abs().mean() < base.abs().mean() / 2**10
+    kept = ((output - base) * added).sum() / added.square().sum()
+    assert kept.item() == pytest.approx(1, abs=0.05)
 
 
 @needs_fbgemm

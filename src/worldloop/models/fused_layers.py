@@ -17,6 +17,8 @@ from worldloop.models.attention import AttentionMetadata
 Forwards = Mapping[nn.Module, Callable[..., Tensor]]
 Product = Callable[[Tensor], Sequence[Tensor]]
 """The outputs of several layers that take the same input."""
+Multiply = Callable[[Tensor, tuple[Tensor, Tensor] | None], Tensor]
+"""A packed layer's output, from its inputs and any adapter's matrices, which are [inputs, rank] and [rank, outputs]."""
 _ADAPTER = "default"
 _HALF_STEP = 2.0**-25  # what float16 may round off a number that is too small for its normal range
 _KNOWN = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen2_5_VL", "Qwen3VLText")}
@@ -76,7 +78,7 @@ def _apply(inputs: Tensor, weight: Tensor, bias: Tensor | None, adapter: tuple[T
 class JoinedProduct:
     """Layers that take the same input, as one product with no gradient. It has their adapters as they are now."""
 
-    def __init__(self, layers: Sequence[nn.Module], multiply: Callable[[Tensor], Tensor], dtype: torch.dtype) -> None:
+    def __init__(self, layers: Sequence[nn.Module], multiply: Multiply, dtype: torch.dtype) -> None:
         self._multiply, self._dtype = multiply, dtype
         self.sizes = [len(base_of(layer).weight) for layer in layers]
         self._adapter: tuple[Tensor, Tensor] | None = None
@@ -97,8 +99,7 @@ class JoinedProduct:
         """The layers' outputs side by side."""
         if inputs.dtype != self._dtype:
             inputs = inputs.to(self._dtype)
-        output = self._multiply(inputs) if inputs.shape[0] else inputs.new_empty(0, sum(self.sizes))
-        return output.addmm_(inputs @ self._adapter[0], self._adapter[1]) if self._adapter else output
+        return self._multiply(inputs, self._adapter) if inputs.shape[0] else inputs.new_empty(0, sum(self.sizes))
 
 
 class PackedWeights:
@@ -111,7 +112,7 @@ class PackedWeights:
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         self._dtype = dtype
-        self._frozen: dict[tuple[nn.Module, ...], Callable[[Tensor], Tensor] | None] = {}
+        self._frozen: dict[tuple[nn.Module, ...], Multiply | None] = {}
 
     def product(self, layers: Sequence[nn.Module]) -> Product:
         """The layers' product, with the weights as they are now. Layers that cannot be packed get the plain one."""
@@ -126,20 +127,34 @@ class PackedWeights:
 
 
 @torch.no_grad()
-def _join(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+def _join(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Multiply:
     weight, bias = (None if part is None else part.to(dtype) for part in _stacked(layers))
     assert weight is not None
     for layer, rows in zip(layers, weight.split([len(layer.weight) for layer in layers]), strict=True):
         if layers[1:] and not layer.weight.requires_grad and layer.weight.dtype == dtype:
             layer.weight.data = rows  # so that frozen weights are held once
-    return partial(linear, weight=weight, bias=bias)
+    transposed = weight.T
+
+    def multiply(inputs: Tensor, adapter: tuple[Tensor, Tensor] | None) -> Tensor:
+        if adapter is None:
+            return linear(inputs, weight, bias)
+        # As in `_apply`, the sum is rounded once. Added to a rounded product, a small adapter's output would be lost.
+        low, up = inputs @ adapter[0], adapter[1]
+        return (low @ up if bias is None else torch.addmm(bias, low, up)).addmm_(inputs, transposed)
+
+    return multiply
 
 
-def _pack(layers: Sequence[nn.Linear]) -> Callable[[Tensor], Tensor] | None:
+def _pack(layers: Sequence[nn.Linear]) -> Multiply | None:
     if "fbgemm" not in torch.backends.quantized.supported_engines or not all(map(_fits_float16, layers)):
         return None
     packed = torch.ops.quantized.linear_prepack_fp16(*_stacked(layers))
-    return lambda inputs: torch.ops.quantized.linear_dynamic_fp16.default(inputs, packed)
+
+    def multiply(inputs: Tensor, adapter: tuple[Tensor, Tensor] | None) -> Tensor:
+        output = torch.ops.quantized.linear_dynamic_fp16.default(inputs, packed)
+        return output.addmm_(inputs @ adapter[0], adapter[1]) if adapter else output
+
+    return multiply
 
 
 def _stacked(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor | None]:
