@@ -33,7 +33,8 @@ def train(recipe: str, out: Path, *overrides: str) -> dict[str, Any]:
 def table(out: Path, presets: list[str], seeds: list[int], jobs: int, overrides: list[str]) -> str:
     warm = train(RECIPE, out / "warm-start", *overrides, "stages.rl.steps=0")
     model = json.dumps({"name": str((out / "warm-start" / "model").resolve()), "freeze_vision": False})
-    shared = [*overrides, f"model={model}", "stages.warm_start.steps=0", "evaluation.every=0"]
+    shared = [*overrides, f"model={model}", "stages.warm_start.steps=0"]
+    shared += ["evaluation.every=0", "evaluation.controls=false"]  # The table shows neither.
 
     def one(preset: str, seed: int) -> dict[str, Any]:
         return train(RECIPE, out / f"{preset}-{seed}", *shared, f"stages.rl.algorithm={ROWS[preset]}", f"seed={seed}")
