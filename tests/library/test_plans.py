@@ -141,3 +141,9 @@ def test_plans_that_cannot_be_chosen_are_refused(run, tmp_path):
             load_agent(source, **arguments)
     with pytest.raises(UsageError, match="expert is no model"):
         worldloop.evaluate("frozenlake", "expert", plans=2, choose="vote")
+
+
+@pytest.mark.parametrize("name, value", [("plans", 8), ("choose", "vote")])
+def test_looking_ahead_as_an_agent_setting_is_pointed_to_its_flag(cli, name, value):
+    code, _, errors = cli("eval", "--env", "frozenlake", "--model", "random", "--agent", f"{name}={value}")
+    assert code == 2 and f"give it with --{name}" in errors

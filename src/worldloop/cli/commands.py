@@ -207,6 +207,8 @@ def evaluate(
         check_replaceable(gif)
     if not judge and (judge_base_url or judge_served):
         raise UsageError("the judge has no name; give it with --judge")
+    if flags := sorted({"plans", "choose"} & set(assignments(agent))):
+        raise UsageError(f"{flags[0]} is no agent setting; give it with --{flags[0]}")
     with stoppable(resumes=out is not None), results_only(as_json), Display() as display:
         result = evaluate(
             env,

@@ -77,7 +77,7 @@ class Sokoban(GridGame):
                 return self.observe()
         raise ValueError(
             f"found no level with {self.box_count} boxes that takes {self.min_solution} to {self.max_solution} moves; "
-            "raise max_solution, or lower min_solution"
+            "widen the range from min_solution to max_solution, or use fewer boxes"
         )
 
     def play(self, move: str) -> Step:
