@@ -78,7 +78,10 @@ def report(by_seed: list[Arms]) -> None:
         tests = [[row for row in RunFolder(out).summary()["tests"] if row["kind"] == "test"][-1] for out in runs]
         scores[arm] = [row["success_rate"] for row in tests]
         cells = ["{:.3f} ({:.2f} to {:.2f})".format(row["success_rate"], *row["success_interval"]) for row in tests]
-        calm = [evaluate("perturbed", out, options={"faults": {}}, agent={"temperature": 0.0}) for out in runs]
+        calm = [
+            evaluate("perturbed", out, options={"faults": {}}, agent={"temperature": 0.0}, controls=False)
+            for out in runs
+        ]
         means = f"{fmean(scores[arm]):.3f} | {fmean(one.scores.success_rate for one in calm):.3f}"
         print(f"| {arm} | {', '.join(cells)} | {means} |", flush=True)
     *_, control, treated = scores.values()
