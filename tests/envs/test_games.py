@@ -137,6 +137,19 @@ def test_too_few_turns_for_any_solution_are_pointed_out(name, options, max_turns
     assert ("each needs 6 actions or more" in caplog.text) == warns
 
 
+@pytest.mark.parametrize("name", ["frozenlake", "sokoban"])
+@pytest.mark.parametrize(("max_solution", "warns"), [(7, True), (6, False)])
+def test_too_few_turns_for_the_longest_solution_are_pointed_out(name, max_solution, warns, caplog):
+    evaluate(name, "expert", options={"max_solution": max_solution}, max_turns=2, episodes=1)
+    assert (f"need up to {max_solution} actions, and max_turns=2 allows 6" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("game", [FrozenLake, Sokoban])
+def test_a_reversed_range_of_solutions_names_both_options(game):
+    with pytest.raises(ValueError, match="min_solution is above max_solution, which is 6"):
+        game(min_solution=9, max_solution=6)
+
+
 def test_a_lake_that_cannot_exist_is_refused():
     with pytest.raises(ValueError, match="no lake that takes 3 moves"):
         FrozenLake(size=2, min_solution=3).reset(0)

@@ -50,13 +50,14 @@ class FrozenLake(GridGame):
         max_solution: int | None = None,
     ):
         require("size", size, 2, 16)
-        require("min_solution", min_solution, 1, size**2)
+        require(f"with size={size}, min_solution", min_solution, 1, size**2)
         if max_solution is not None:
-            require("max_solution", max_solution, min_solution, 256)
+            require("max_solution", max_solution, 1, 256)
+        self._bound_solutions(min_solution, max_solution)
         require("ice", ice, 0.3, 1.0)
         require("slip", slip, 0.0, 1.0)
         super().__init__(size, view, tile)
-        self.ice, self.slip, self.fewest_actions = ice, slip, min_solution
+        self.ice, self.slip = ice, slip
         self.solutions = range(min_solution, (max_solution or size**2) + 1)
         self.instructions = prompt(
             "envs",

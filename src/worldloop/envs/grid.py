@@ -41,6 +41,11 @@ class GridGame(Env):
             raise ValueError(f"view must be image or text, not {view!r}")
         self.size, self.view, self.tile = size, view, tile
 
+    def _bound_solutions(self, fewest: int, most: int | None) -> None:
+        if most is not None and fewest > most:
+            raise ValueError(f"min_solution is above max_solution, which is {most}; raise that too")
+        self.fewest_actions, self.most_actions = fewest, most
+
     @abstractmethod
     def symbol(self, cell: Cell) -> str: ...
 

@@ -62,11 +62,9 @@ class Sokoban(GridGame):
         require("boxes", boxes, 1, 3)
         require("max_solution", max_solution, 1, 20)
         require("min_solution", min_solution, 1, 20)
-        if min_solution > max_solution:
-            raise ValueError(f"min_solution is above max_solution, which is {max_solution}; raise that too")
+        self._bound_solutions(min_solution, max_solution)
         super().__init__(size, view, tile)
         self.box_count, self.min_solution, self.max_solution = boxes, min_solution, max_solution
-        self.fewest_actions = min_solution
         self.instructions = prompt("envs", "sokoban", view=prompt("envs", f"sokoban_{view}"))
         self._plan: dict[tuple[object, Position], str] = {}  # the expert's move at each position of its last solution
 
@@ -76,8 +74,8 @@ class Sokoban(GridGame):
             if self._pull_a_level(generator) and len(self._solution(self.max_solution) or ()) >= self.min_solution:
                 return self.observe()
         raise ValueError(
-            f"found no level with {self.box_count} boxes that takes {self.min_solution} to {self.max_solution} moves; "
-            "widen the range from min_solution to max_solution, or use fewer boxes"
+            f"found no level that takes {self.min_solution} to {self.max_solution} moves with size={self.size} and "
+            f"boxes={self.box_count}; widen the range from min_solution to max_solution, or change size or boxes"
         )
 
     def play(self, move: str) -> Step:

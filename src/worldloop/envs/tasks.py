@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, TypeVar, get_args
 
-from worldloop.envs.base import EnvSpec
+from worldloop.envs.base import Env, EnvSpec
 from worldloop.envs.pool import EnvHandle, EnvPool
 from worldloop.episode import Clip, derive_seed
 from worldloop.errors import EnvError, UsageError
@@ -108,12 +108,7 @@ class Tasks:
             seen = await handle.reset(some_seeds(declared, 1)[0])
             clips = list({part.kind: part for part in seen.parts if isinstance(part, Clip)}.values())
             keyed, env = await handle.task_key() is not None, handle.env
-            if handle.max_turns * handle.actions_per_turn < env.fewest_actions:
-                log.warning(
-                    "no task of %s can be solved: each needs %d actions or more, and max_turns=%d allows %d; "
-                    "raise max_turns (--max-turns)",
-                    *(spec.label, env.fewest_actions, handle.max_turns, handle.max_turns * handle.actions_per_turn),
-                )
+            _warn_of_few_turns(spec, env, handle.max_turns, handle.actions_per_turn)
             asks_questions = env.reference is not None and handle.max_turns == 1
             digest = getattr(env, "content_digest", None)
             has_chats = bool(env.recorded_chat)
@@ -257,6 +252,17 @@ def some_seeds(declared: Mapping[str, Sequence[int]] | None, count: int) -> list
     if declared is None:
         return list(range(count))
     return list(itertools.islice(itertools.chain(*(declared[split] for split in get_args(Split))), count))
+
+
+def _warn_of_few_turns(spec: EnvSpec, env: Env, max_turns: int, actions_per_turn: int) -> None:
+    allowed = max_turns * actions_per_turn
+    if allowed < env.fewest_actions:
+        problem = f"no task of {spec.label} can be solved: each needs {env.fewest_actions} actions or more"
+    elif allowed < (env.most_actions or 0):
+        problem = f"some tasks of {spec.label} may not be solvable: they need up to {env.most_actions} actions"
+    else:
+        return
+    log.warning("%s, and max_turns=%d allows %d; raise max_turns (--max-turns)", problem, max_turns, allowed)
 
 
 def _check_splits(spec: EnvSpec, declared: Mapping[str, Sequence[int]]) -> None:
