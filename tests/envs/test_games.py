@@ -141,7 +141,15 @@ def test_too_few_turns_for_any_solution_are_pointed_out(name, options, max_turns
 @pytest.mark.parametrize(("max_solution", "warns"), [(7, True), (6, False)])
 def test_too_few_turns_for_the_longest_solution_are_pointed_out(name, max_solution, warns, caplog):
     evaluate(name, "expert", options={"max_solution": max_solution}, max_turns=2, episodes=1)
-    assert (f"need up to {max_solution} actions, and max_turns=2 allows 6" in caplog.text) == warns
+    assert (f"can need {max_solution} actions, and max_turns=2 allows 6" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("options", "warns"), [({"size": 8}, True), ({}, False), ({"size": 3, "max_solution": 20}, False)]
+)
+def test_a_lakes_size_decides_whether_the_usual_turns_are_enough(options, warns, caplog):
+    evaluate("frozenlake", "expert", options=options, episodes=1)
+    assert ("can need" in caplog.text) == ("(--max-turns) to 5 or more" in caplog.text) == warns
 
 
 @pytest.mark.parametrize("game", [FrozenLake, Sokoban])

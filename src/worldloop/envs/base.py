@@ -52,7 +52,7 @@ class Env(ABC):
     fewest_actions: int = 1
     """The fewest actions that solve any task. There is a warning if the two limits above allow fewer."""
     most_actions: int | None = None
-    """The most actions that a task may need, if that is known. It has the same warning."""
+    """The actions that its longest tasks can need, if that is known. It has the same warning."""
     separator: str = ","
     """What stands between the actions of a reply."""
     actions: Sequence[str] = ()

@@ -54,6 +54,10 @@ class FrozenLake(GridGame):
         if max_solution is not None:
             require("max_solution", max_solution, 1, 256)
         self._bound_solutions(min_solution, max_solution)
+        if max_solution is not None:
+            self.most_actions = min(max_solution, size**2 - 1)
+        elif (between_corners := 2 * (size - 1)) > self.max_turns * self.actions_per_turn:
+            self.most_actions = between_corners  # A way round holes can be longer still.
         require("ice", ice, 0.3, 1.0)
         require("slip", slip, 0.0, 1.0)
         super().__init__(size, view, tile)
@@ -76,7 +80,7 @@ class FrozenLake(GridGame):
             if len(self._path() or ()) in self.solutions:
                 return self.observe()
         raise ValueError(
-            f"found no lake that takes {self.solutions[0]} moves or more; lower min_solution, or raise size"
+            f"found no lake that takes {self.solutions[0]} moves or more; lower min_solution, or change size or ice"
         )
 
     def play(self, move: str) -> Step:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import logging
+import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -259,10 +260,12 @@ def _warn_of_few_turns(spec: EnvSpec, env: Env, max_turns: int, actions_per_turn
     if allowed < env.fewest_actions:
         problem = f"no task of {spec.label} can be solved: each needs {env.fewest_actions} actions or more"
     elif allowed < (env.most_actions or 0):
-        problem = f"some tasks of {spec.label} may not be solvable: they need up to {env.most_actions} actions"
+        problem = f"some tasks of {spec.label} may not be solvable: they can need {env.most_actions} actions"
     else:
         return
-    log.warning("%s, and max_turns=%d allows %d; raise max_turns (--max-turns)", problem, max_turns, allowed)
+    enough = math.ceil(max(env.fewest_actions, env.most_actions or 0) / actions_per_turn)
+    remedy = f"raise max_turns (--max-turns) to {enough} or more"
+    log.warning("%s, and max_turns=%d allows %d; %s", problem, max_turns, allowed, remedy)
 
 
 def _check_splits(spec: EnvSpec, declared: Mapping[str, Sequence[int]]) -> None:
