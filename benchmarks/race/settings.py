@@ -1,4 +1,4 @@
-"""TRL's settings for the race, and worldloop's variants. docs/performance.md has the trials that chose TRL's."""
+"""TRL's settings for the race, and worldloop's variants. docs/performance.md says how TRL's were chosen."""
 
 import json
 from typing import Any, get_args
