@@ -1,10 +1,13 @@
 """The benchmarks' harnesses, on tiny models. Nothing here is timed, and TRL is not needed."""
 
+import ast
+import importlib
 import json
 import signal
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,3 +142,17 @@ def test_a_tasks_line_has_the_scores_before_rl_and_after_it_with_the_controls(tm
     assert constant > 0.5 and line("svg", RunFolder(tmp_path)) == (
         f"| svg | 4 | 0.100 (0.000 to 1.000) | 0.200 | 0.300 (0.000 to 1.000) | 0.400 | 0.000 | {constant:.3f} |"
     )
+
+
+def test_the_benchmarks_import_only_names_that_the_project_has():
+    wanted = {
+        (node.module, alias.name)
+        for file in (Path(__file__).parents[1] / "benchmarks").rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] in ("benchmarks", "worldloop", "tests")
+        for alias in node.names
+        if not alias.name.startswith("trl_") and ".trl_" not in node.module  # TRL has an environment of its own.
+    }
+    assert len(wanted) > 100
+    for module, name in sorted(wanted):
+        assert hasattr(importlib.import_module(module), name) or importlib.import_module(f"{module}.{name}")

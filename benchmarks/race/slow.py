@@ -12,12 +12,12 @@ from benchmarks.race.options import Options
 from benchmarks.race.report import machine, progress, publish
 from benchmarks.race.runner import make_job
 from benchmarks.race.workloads import REPLY_TOKENS, SMOLLM, Workload, observation
-from benchmarks.race.worldloop_side import forced_draw
+from benchmarks.race.worldloop_side import forced_extend
 from worldloop import Env, Observation, Step
 from worldloop.envs.base import EnvSpec
 from worldloop.envs.pool import EnvPool
 from worldloop.envs.tasks import Task
-from worldloop.inference import engine
+from worldloop.inference import tree_engine
 from worldloop.inference.loading import load_policy
 from worldloop.inference.parity import local_engine
 from worldloop.models.policy_model import FAST_PATH
@@ -70,7 +70,7 @@ async def measure(job: Job) -> dict[str, Any]:
         def note(episode: Any, ended: dict[int, float] = ended, began: float = began) -> None:
             ended[episode.seed] = time.perf_counter() - began
 
-        with mock.patch.object(engine, "draw", forced_draw(Forcing(network.renderer.tokenizer))):
+        with mock.patch.object(tree_engine, "extend", forced_extend(Forcing(network.renderer.tokenizer))):
             async with EnvPool() as pool:
                 await play(local_engine(network, memory), tasks, agent, pool, on_episode=note)
         results[name] = {"episode_0": ended.pop(0), "last_of_the_others": max(ended.values())}
