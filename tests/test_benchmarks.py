@@ -148,6 +148,7 @@ def test_the_benchmarks_import_only_names_that_the_project_has():
     wanted = {
         (node.module, alias.name)
         for file in (Path(__file__).parents[1] / "benchmarks").rglob("*.py")
+        if file.name != "release_side.py"  # It runs in a checkout of an earlier release.
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
         if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] in ("benchmarks", "worldloop", "tests")
         for alias in node.names
