@@ -53,15 +53,14 @@ class FrozenLake(GridGame):
         require(f"with size={size}, min_solution", min_solution, 1, size**2)
         if max_solution is not None:
             require("max_solution", max_solution, 1, 256)
-        self._bound_solutions(min_solution, max_solution)
-        if max_solution is not None:
+            self._require_ordered(min_solution, max_solution)
             self.most_actions = min(max_solution, size**2 - 1)
         elif (between_corners := 2 * (size - 1)) > self.max_turns * self.actions_per_turn:
             self.most_actions = between_corners  # A way round holes can be longer still.
         require("ice", ice, 0.3, 1.0)
         require("slip", slip, 0.0, 1.0)
         super().__init__(size, view, tile)
-        self.ice, self.slip = ice, slip
+        self.ice, self.slip, self.fewest_actions = ice, slip, min_solution
         self.solutions = range(min_solution, (max_solution or size**2) + 1)
         self.instructions = prompt(
             "envs",

@@ -41,10 +41,10 @@ class GridGame(Env):
             raise ValueError(f"view must be image or text, not {view!r}")
         self.size, self.view, self.tile = size, view, tile
 
-    def _bound_solutions(self, fewest: int, most: int | None) -> None:
-        if most is not None and fewest > most:
-            raise ValueError(f"min_solution is above max_solution, which is {most}; raise that too")
-        self.fewest_actions, self.most_actions = fewest, most
+    @staticmethod
+    def _require_ordered(min_solution: int, max_solution: int) -> None:
+        if min_solution > max_solution:
+            raise ValueError(f"min_solution is above max_solution, which is {max_solution}; raise that too")
 
     @abstractmethod
     def symbol(self, cell: Cell) -> str: ...

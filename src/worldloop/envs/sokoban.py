@@ -62,9 +62,10 @@ class Sokoban(GridGame):
         require("boxes", boxes, 1, 3)
         require("max_solution", max_solution, 1, 20)
         require("min_solution", min_solution, 1, 20)
-        self._bound_solutions(min_solution, max_solution)
+        self._require_ordered(min_solution, max_solution)
         super().__init__(size, view, tile)
         self.box_count, self.min_solution, self.max_solution = boxes, min_solution, max_solution
+        self.fewest_actions, self.most_actions = min_solution, max_solution
         self.instructions = prompt("envs", "sokoban", view=prompt("envs", f"sokoban_{view}"))
         self._plan: dict[tuple[object, Position], str] = {}  # the expert's move at each position of its last solution
 
